@@ -1,0 +1,17 @@
+"""What this installation runs with."""
+
+import numpy as np
+
+from . import __version__
+from ._kernels import AVAILABLE_ISAS, ISA, host
+from ._threads import get_num_threads
+
+
+def show_config() -> None:
+    """Prints the versions, the instruction set in use and the thread count."""
+    print(f"cyops: {__version__}")
+    print(f"NumPy: {np.__version__}")
+    print(f"compiler: {host.COMPILER}")
+    print(f"instruction set: {ISA} (available: {', '.join(AVAILABLE_ISAS)})")
+    print(f"OpenMP: {'yes' if host.OPENMP else 'no, built without it: one thread only'}")
+    print(f"threads: {get_num_threads()}")

@@ -1,0 +1,36 @@
+"""Loads the compiled kernels for the widest instruction set that the CPU has."""
+
+import os
+from importlib import import_module
+from types import ModuleType
+
+import numpy as np
+
+
+def _import_host() -> ModuleType:
+    """Imports the first module that links OpenMP, with a short spin for idle workers.
+
+    By default libgomp's workers spin for milliseconds after each call, which starves NumPy's BLAS
+    threads. It reads its settings once, on loading, so the variable need not stay set.
+    """
+    if os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}:
+        return import_module(".host", __name__)
+    os.environ["GOMP_SPINCOUNT"] = "1000"
+    try:
+        return import_module(".host", __name__)
+    finally:
+        del os.environ["GOMP_SPINCOUNT"]
+
+
+host = _import_host()
+
+AVAILABLE_ISAS: list[str] = host.instruction_sets()
+ISA = os.environ.get("CYOPS_ISA", "").strip().lower() or AVAILABLE_ISAS[-1]
+if ISA not in AVAILABLE_ISAS:
+    raise ImportError(
+        f"CYOPS_ISA must be one that this CPU has ({', '.join(AVAILABLE_ISAS)}), got {ISA!r}"
+    )
+
+FLOAT32 = import_module(f".{ISA}_float32", __name__)
+FLOAT64 = import_module(f".{ISA}_float64", __name__)
+KERNELS: dict[np.dtype, ModuleType] = {np.dtype(np.float32): FLOAT32, np.dtype(np.float64): FLOAT64}

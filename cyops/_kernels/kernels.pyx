@@ -1,0 +1,10 @@
+"""The one kernel source. setup.py compiles it for each instruction set and element type.
+
+The parts share a namespace so that they inline into each other. Each uses only those above it.
+Kernels trust their arguments: shapes, lengths and indices are checked in Python.
+"""
+
+include "vector.pyx"
+include "elementary.pyx"
+include "team.pyx"
+include "peak.pyx"

@@ -1,0 +1,55 @@
+# simd.h as Cython sees it: `vec` poses as a number, so that + - * / act on whole vectors.
+
+from libc.stdint cimport uint64_t
+
+import numpy as np
+
+cdef extern from "simd.h" nogil:
+    ctypedef double real  # float or double
+    ctypedef double vec   # LANES reals
+
+    enum:
+        LANES
+        REGISTERS
+        REAL_BITS
+        EXPONENT_BIAS
+    const real ROUNDER
+
+    vec splat(real x)
+    vec lane_numbers()
+    real first_lane(vec v)
+    vec load(const real* source)
+    void store(real* target, vec v)
+    vec load_part(const real* source, Py_ssize_t count, vec fill)
+    void store_part(real* target, Py_ssize_t count, vec v)
+    void prefetch(const real* address)
+    vec if_less(vec a, vec b, vec yes, vec no)
+    vec madd(vec a, vec b, vec c)
+    vec vmin(vec a, vec b)
+    vec vmax(vec a, vec b)
+    vec zip_low(vec a, vec b)
+    vec zip_high(vec a, vec b)
+    vec sum_lanes(vec v)
+    vec max_lanes(vec v)
+    vec power_of_two(vec rounded)
+    vec exponent_of(vec v)
+
+    const uint64_t KERNEL_FLOAT_MODE
+    uint64_t get_float_mode()
+    void set_float_mode(uint64_t mode)
+    void relax()
+
+cdef object DTYPE = np.dtype(np.float32 if REAL_BITS == 32 else np.float64)
+
+
+cdef inline Py_ssize_t ceil_div(Py_ssize_t count, Py_ssize_t size) noexcept nogil:
+    return (count + size - 1) // size
+
+
+cdef inline void copy_reals(real* target, const real* source, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i = 0
+    while i + LANES <= count:
+        store(target + i, load(source + i))
+        i += LANES
+    if i < count:
+        store_part(target + i, count - i, load_part(source + i, count - i, splat(0)))

@@ -1,0 +1,154 @@
+"""The lengths of a batch of sequences, and the rows of an array that their steps occupy."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ._checks import flag, whole_numbers
+
+Indices = NDArray[np.int64]
+
+
+class Layout(NamedTuple):
+    """Step t of sequence n is row `starts[n] + t * stride` of the array seen as 2-D.
+
+    With `step_rows`, as in PyTorch's packed form, it is row `starts[n] + step_rows[t]`.
+    """
+
+    lengths: Indices
+    starts: Indices
+    stride: int
+    has_padding: bool
+    step_rows: Indices | None = None
+
+
+def _one_level(name: str, value: ArrayLike) -> Indices:
+    """A flat list of integers, also from Paddle's nested form."""
+    several_levels = isinstance(value, Sequence) and len(value) > 1 and np.ndim(value[0]) > 0
+    numbers = None if several_levels else whole_numbers(name, value)
+    if numbers is None or numbers.shape[:-1] not in ((), (1,)):
+        raise ValueError(f"{name} must have one level, like [2, 3] or [[2, 3]], got several")
+    if numbers.ndim == 0:
+        raise TypeError(f"{name} must be a sequence, like [2, 3], got the single number {value}")
+    return numbers.reshape(-1)
+
+
+class LoD:
+    """The lengths of sequences that lie one after another in the rows of an array. Immutable."""
+
+    __slots__ = ("_layout", "_rows")
+
+    def __init__(self, lengths: ArrayLike) -> None:
+        self._set("lengths", lengths._layout.lengths if isinstance(lengths, LoD) else lengths)
+
+    def _set(self, name: str, value: ArrayLike) -> "LoD":
+        lengths = _one_level(name, value)
+        if lengths.size and lengths.min() < 0:
+            raise ValueError(f"{name} must not hold negative lengths, got {lengths.min()}")
+        offsets = np.zeros(lengths.size + 1, np.int64)
+        lengths.cumsum(out=offsets[1:])
+        if offsets.min() < 0:
+            raise ValueError(f"{name} must sum to less than 2**63, got {sum(lengths.tolist())}")
+        lengths.flags.writeable = offsets.flags.writeable = False
+        self._layout = Layout(lengths, offsets, 1, False)
+        self._rows = int(offsets[-1])
+        return self
+
+    @classmethod
+    def from_offsets(cls, offsets: ArrayLike) -> "LoD":
+        """From the first row of each sequence and then the total: [0, 2, 5] has lengths [2, 3]."""
+        rows = _one_level("offsets", offsets)
+        if rows.size == 0 or rows[0] != 0 or (rows[1:] < rows[:-1]).any():
+            raise ValueError(f"offsets must start at 0 and never decrease, got {rows}")
+        return cls(np.diff(rows))
+
+    @property
+    def lengths(self) -> Indices:
+        """The rows of each sequence; read-only."""
+        return self._layout.lengths.view()
+
+    @property
+    def offsets(self) -> Indices:
+        """The first row of each sequence, and then the total; read-only."""
+        return self._layout.starts.view()
+
+    def __len__(self) -> int:
+        return len(self._layout.lengths)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, LoD):
+            return NotImplemented
+        return np.array_equal(self.lengths, other.lengths)
+
+    def __hash__(self) -> int:
+        return hash(self.lengths.tobytes())
+
+    def __repr__(self) -> str:
+        return f"LoD({np.array2string(self.lengths, separator=', ')})"
+
+    def __reduce__(self) -> tuple[type["LoD"], tuple[list[int]]]:
+        return LoD, (self.lengths.tolist(),)
+
+
+LoDLike: TypeAlias = LoD | ArrayLike | None
+
+
+def as_lod(lod: LoD | ArrayLike, name: str = "lod") -> LoD:
+    return lod if isinstance(lod, LoD) else LoD.__new__(LoD)._set(name, lod)
+
+
+@lru_cache(maxsize=16)
+def _single_sequence(rows: int) -> LoD:
+    return LoD([rows])
+
+
+def ragged_lod(lod: LoDLike, rows: int, name: str = "lod", data: str = "x") -> LoD:
+    """The argument `name`, checked against the `rows` of the argument `data`."""
+    if lod is None:
+        return _single_sequence(rows)
+    lod = as_lod(lod, name)
+    if lod._rows != rows:
+        message = f"{name} must sum to the {rows} rows of {data}, got a sum of {lod._rows}"
+        if len(lod) and lod.lengths[0] == 0 and lod.lengths[-1] == rows:
+            message += "; for offsets use LoD.from_offsets"
+        raise ValueError(message)
+    return lod
+
+
+def padded_layout(steps: int, batch: int, lod: LoDLike, batch_first: bool) -> Layout:
+    if lod is None:
+        lengths = np.full(batch, steps, np.int64)
+        has_padding = False
+    else:
+        lod = as_lod(lod)
+        lengths = lod.lengths
+        if len(lengths) != batch:
+            hint = "; for offsets use LoD.from_offsets" if len(lengths) == batch + 1 else ""
+            raise ValueError(
+                f"lod must have a length for each of the {batch} padded sequences "
+                f"(batch_first={batch_first}), got {len(lengths)}{hint}"
+            )
+        if batch and lengths.max() > steps:
+            raise ValueError(f"lod must not exceed the {steps} padded steps, got {lengths.max()}")
+        has_padding = lod._rows != steps * batch
+    starts = np.arange(batch, dtype=np.int64)
+    if batch_first:
+        return Layout(lengths, starts * steps, 1, has_padding)
+    return Layout(lengths, starts, batch, has_padding)
+
+
+def layout_of(shape: tuple[int, ...], lod: LoDLike, batch_first: bool = False) -> Layout:
+    """Where the sequences lie in an `x` of this shape: ragged if 2-D, padded if 3-D."""
+    batch_first = flag("batch_first", batch_first)
+    if len(shape) == 2:
+        return ragged_lod(lod, shape[0])._layout
+    if len(shape) != 3:
+        raise ValueError(
+            f"x must be ragged, (rows, features), or padded, (steps, batch, features), "
+            f"got shape {shape}"
+        )
+    steps, batch = (shape[1], shape[0]) if batch_first else shape[:2]
+    return padded_layout(steps, batch, lod, batch_first)

@@ -1,0 +1,1 @@
+"""Stateless operators, a file for each: check, allocate, call a kernel."""

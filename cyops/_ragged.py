@@ -1,0 +1,78 @@
+"""Conversions between lists of sequences, ragged batches and padded batches. Any dtype."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ._checks import Array, any_array, flag
+from ._lod import Indices, LoD, LoDLike, padded_layout, ragged_lod
+
+
+def _with_rows(name: str, value: ArrayLike) -> Array:
+    array = any_array(name, value)
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have an axis of rows, got the scalar {value!r}")
+    return array
+
+
+def _occupied(lengths: Indices, steps: int) -> Array:
+    """(batch, steps), true outside the padding."""
+    return np.arange(steps) < lengths[:, None]
+
+
+def pack(arrays: Iterable[ArrayLike]) -> tuple[Array, LoD]:
+    """Joins sequences along their first axis. An empty list stands for an empty sequence."""
+    if not isinstance(arrays, Iterable):
+        raise TypeError(f"arrays must be a list of sequences, got {type(arrays).__name__}")
+    given = list(arrays)
+    if not given:
+        raise ValueError("arrays must hold at least one sequence, got none")
+    parts = [_with_rows(f"arrays[{n}]", part) for n, part in enumerate(given)]
+    # An empty list has no width or dtype of its own to pass on.
+    telling = [n for n, part in enumerate(parts) if part.shape != (0,)] or [0]
+    row_shape = parts[telling[0]].shape[1:]
+    for n in telling:
+        if parts[n].shape[1:] != row_shape:
+            raise ValueError(
+                f"arrays[{n}] must have rows of shape {row_shape}, like arrays[{telling[0]}], "
+                f"got {parts[n].shape[1:]}"
+            )
+    return np.concatenate([parts[n] for n in telling]), LoD([len(part) for part in parts])
+
+
+def unpack(x: ArrayLike, lod: LoDLike) -> list[Array]:
+    """The sequences of a ragged batch, as views."""
+    x = _with_rows("x", x)
+    return [x[start:stop] for start, stop in pairwise(ragged_lod(lod, len(x)).offsets.tolist())]
+
+
+def pad(x: ArrayLike, lod: LoDLike, *, batch_first: bool = False, value: Any = 0) -> Array:
+    """A ragged batch as (steps, batch, ...) or (batch, steps, ...), filled out with `value`."""
+    x = _with_rows("x", x)
+    batch_first = flag("batch_first", batch_first)
+    lengths = ragged_lod(lod, len(x)).lengths
+    steps = int(lengths.max(initial=0))
+    leading = (len(lengths), steps) if batch_first else (steps, len(lengths))
+    padded = np.empty(leading + x.shape[1:], x.dtype)
+    try:
+        padded[...] = value
+        if x.dtype.kind in "iub" and (np.array(value, x.dtype) != value).any():
+            raise ValueError("the cast would change it")
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"value must fit x's dtype {x.dtype}, got {value!r}") from error
+    (padded if batch_first else padded.swapaxes(0, 1))[_occupied(lengths, steps)] = x
+    return padded
+
+
+def unpad(padded: ArrayLike, lod: LoDLike, *, batch_first: bool = False) -> Array:
+    """The rows of a padded batch that hold data, as a ragged batch."""
+    padded = any_array("padded", padded)
+    if padded.ndim < 2:
+        raise ValueError(f"padded must have axes for steps and batch, got shape {padded.shape}")
+    batch_first = flag("batch_first", batch_first)
+    by_sequence = padded if batch_first else padded.swapaxes(0, 1)
+    batch, steps = by_sequence.shape[:2]
+    return by_sequence[_occupied(padded_layout(steps, batch, lod, batch_first).lengths, steps)]

@@ -1,0 +1,100 @@
+"""Compiles the one kernel source once for each instruction set and element type."""
+
+import platform
+import tempfile
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+KERNELS = Path("cyops/_kernels")
+GENERATED = Path("build/generated")
+HEADERS = [str(path) for path in KERNELS.glob("*.h")]
+
+# host.h checks the CPU for these same features before a variant is imported.
+INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq"]
+
+COMPILE_FLAGS = [
+    "-O3",  # repeated here because a user's CFLAGS replaces Python's
+    "-g0",
+    "-fno-wrapv",
+    "-ffp-contract=off",  # every FMA is written out, so that the order of rounding is fixed
+    "-Wno-psabi",  # vectors never cross the boundary of a module
+    "-Wno-unused-function",
+    "-DCYTHON_INLINE=inline __attribute__((always_inline))",  # keeps tiles in registers
+]
+
+DIRECTIVES = {
+    "language_level": 3,
+    "boundscheck": False,
+    "wraparound": False,
+    "initializedcheck": False,
+    "cdivision": True,
+    "auto_pickle": False,
+}
+
+
+def translate(name: str) -> Path:
+    """Turns one .pyx file into C and returns the C file."""
+    source = Extension(f"cyops._kernels.{name}", [str(KERNELS / f"{name}.pyx")])
+    (result,) = cythonize([source], build_dir=str(GENERATED), compiler_directives=DIRECTIVES)
+    return Path(result.sources[0])
+
+
+def extension(name: str, code: Path, flags: list[str]) -> Extension:
+    """The C file `code` as module `name`, through a stub so that object files do not collide."""
+    stub = code.with_name(f"module_{name}.c")
+    if not stub.exists():
+        stub.write_text(f'#define PyInit_{code.stem} PyInit_{name}\n#include "{code.name}"\n')
+    return Extension(
+        f"cyops._kernels.{name}",
+        [str(stub)],
+        include_dirs=[str(KERNELS)],
+        depends=[str(code), *HEADERS],
+        libraries=["m"],
+        extra_compile_args=COMPILE_FLAGS + flags,
+    )
+
+
+class BuildKernels(build_ext):
+    """Builds the variants side by side, with OpenMP if the compiler has it."""
+
+    def has_openmp(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "probe.c")
+            probe.write_text(
+                "#include <omp.h>\nint main(void) { return omp_pause_resource_all(1); }\n"
+            )
+            try:
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
+                self.compiler.link_executable(objects, "a", folder, extra_postargs=["-fopenmp"])
+            except (CompileError, LinkError):
+                return False
+        return True
+
+    def build_extensions(self) -> None:
+        if self.has_openmp():
+            for module in self.extensions:
+                module.extra_compile_args.append("-fopenmp")
+                module.extra_link_args.append("-fopenmp")
+        else:
+            self.warn("the compiler lacks OpenMP 5: cyops will run on one thread")
+        self.parallel = self.parallel or True
+        super().build_extensions()
+
+
+kernels = translate("kernels")
+setup(
+    cmdclass={"build_ext": BuildKernels},
+    ext_modules=[extension("host", translate("host"), [])]
+    + [
+        extension(f"{isa}_float{bits}", kernels, [*flags, f"-DREAL_BITS={bits}"])
+        for isa, flags in INSTRUCTION_SETS.items()
+        for bits in (32, 64)
+    ],
+)
