@@ -1,0 +1,243 @@
+"""The benchmark's rows, and the seeded float32 inputs that every contender starts from."""
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import ClassVar, Literal
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+WEIGHT_KINDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
+def noise(seed: int, *shape: int, bound: float = 1.0) -> np.ndarray:
+    values = np.random.default_rng(seed).random(shape, dtype=np.float32)
+    values -= 0.5
+    values *= 2 * bound
+    return values
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    _: KW_ONLY
+    group: str = ""
+    gradient: bool = False
+    neighbour: bool = False  # an odd size, summarised apart from the main rows
+    tolerance: ClassVar[float] = 1e-4  # on max|got - want| / max|want|
+
+    def flops(self) -> int:
+        """Count the multiplications and additions that the result needs; 0 if they do not rule."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Recurrent(Case):
+    """Weights have PyTorch's names and gate order; x, y and their gradients are ragged."""
+
+    cell: str
+    inputs: int
+    hidden: int
+    layers: int
+    directions: int
+    lengths: tuple[int, ...]
+    call: Literal["layer", "step", "operator"] = "layer"
+
+    @property
+    def ragged(self) -> bool:
+        return len(set(self.lengths)) > 1
+
+    @property
+    def reset_before(self) -> bool:
+        """fusion_gru resets the state before its product, which torch.nn.GRU cannot do."""
+        return self.cell == "GRU" and self.call == "operator"
+
+    @property
+    def backward_only(self) -> bool:
+        """rnn_grad is given the forward pass's states, so that pass is timed for nobody."""
+        return self.gradient and self.cell == "RNN" and self.call == "operator"
+
+    def suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: self.directions]
+
+    def layer_inputs(self, layer: int) -> int:
+        return self.directions * self.hidden if layer else self.inputs
+
+    def weights(self) -> Arrays:
+        rows = GATES[self.cell] * self.hidden
+        weights: Arrays = {}
+        for layer in range(self.layers):
+            shapes = [(rows, self.layer_inputs(layer)), (rows, self.hidden), (rows,), (rows,)]
+            for suffix in self.suffixes(layer):
+                for kind, shape in zip(WEIGHT_KINDS, shapes, strict=True):
+                    seed = 10 + len(weights)
+                    weights[kind + suffix] = noise(seed, *shape, bound=self.hidden**-0.5)
+        return weights
+
+    def x(self) -> np.ndarray:
+        return noise(0, sum(self.lengths), self.inputs)
+
+    def grad_y(self) -> np.ndarray:
+        return noise(1, sum(self.lengths), self.directions * self.hidden)
+
+    def state(self) -> np.ndarray:
+        """Return an LSTM's h and c, (2, 1, batch, hidden), for a step. Other calls start at 0."""
+        return noise(2, 2, 1, len(self.lengths), self.hidden)
+
+    def positions(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each ragged row's step and sequence: its index in a time-major padded array."""
+        steps = np.concatenate([np.arange(length) for length in self.lengths])
+        return steps, np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+    def pad(self, rows: np.ndarray) -> np.ndarray:
+        padded = np.zeros((max(self.lengths), len(self.lengths), rows.shape[1]), rows.dtype)
+        padded[self.positions()] = rows
+        return padded
+
+    def flops(self) -> int:
+        rows = sum(self.lengths)
+        rows_with_state = rows if self.call == "step" else rows - len(self.lengths)
+        per_gate_unit = sum(
+            rows * self.layer_inputs(layer) + rows_with_state * self.hidden
+            for layer in range(self.layers)
+        )
+        passes = 2 if self.backward_only else 3 if self.gradient else 1
+        return 2 * passes * self.directions * GATES[self.cell] * self.hidden * per_gate_unit
+
+
+@dataclass(frozen=True)
+class RowConv(Case):
+    rows: int
+    width: int
+    context: int
+
+    def x(self) -> np.ndarray:
+        return noise(0, self.rows, self.width)
+
+    def grad_y(self) -> np.ndarray:
+        return noise(1, self.rows, self.width)
+
+    def weight(self) -> np.ndarray:
+        return noise(2, self.context, self.width)
+
+    def image(self) -> np.ndarray:
+        """Return x and its look-ahead padding as a channels-last image, (1, 1, rows, width)."""
+        return np.pad(self.x(), ((0, self.context - 1), (0, 0)))[None, None]
+
+    def kernel(self) -> np.ndarray:
+        """Return the weight of the depthwise convolution, (width, 1, 1, context)."""
+        return self.weight().T[:, None, None].copy()
+
+    def flops(self) -> int:
+        taps = sum(max(self.rows - k, 0) for k in range(self.context))
+        return (4 if self.gradient else 2) * taps * self.width
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Case):
+    shape: tuple[int, ...]
+    axis: int = -1
+
+    def x(self) -> np.ndarray:
+        return noise(0, *self.shape, bound=4)
+
+    def grad_y(self) -> np.ndarray:
+        return noise(1, *self.shape)
+
+
+@dataclass(frozen=True)
+class Reshape(Case):
+    """A copy of x in another shape; the gradient is that too."""
+
+    shape: tuple[int, ...]
+    target: tuple[int, ...]
+
+    def x(self) -> np.ndarray:
+        return noise(0, *self.shape)
+
+
+@dataclass(frozen=True)
+class CTC(Case):
+    steps: int
+    batch: int
+    classes: int
+    label_length: int
+    tolerance: ClassVar[float] = 2e-3  # float32 sums of log-probabilities reach several hundred
+
+    def logits(self) -> np.ndarray:
+        return noise(0, self.batch, self.steps, self.classes, bound=2)
+
+    def labels(self) -> np.ndarray:
+        return np.random.default_rng(1).integers(1, self.classes, (self.batch, self.label_length))
+
+
+def reorder_gates(array: np.ndarray, order: list[int]) -> np.ndarray:
+    """Put the gates' blocks, which lie along the first axis, in another order."""
+    return array.reshape(len(order), -1)[order].reshape(array.shape)
+
+
+def between(batch: int, shortest: int, longest: int) -> tuple[int, ...]:
+    """Return evenly spread lengths in a shuffled order."""
+    lengths = np.linspace(shortest, longest, batch).round().astype(int)
+    return tuple(np.random.default_rng(0).permutation(lengths).tolist())
+
+
+def label(sizes: tuple[int, ...]) -> str:
+    return "x".join(map(str, sizes))
+
+
+LAYERS = [
+    Recurrent("tiny", "LSTM", 8, 16, 1, 1, between(4, 2, 5)),
+    Recurrent("frame", "LSTM", 128, 128, 1, 1, (1,)),
+    Recurrent("utterance", "LSTM", 128, 128, 1, 1, (200,)),
+    Recurrent("utterance256", "LSTM", 256, 256, 1, 1, (200,)),
+    Recurrent("speaker", "LSTM", 40, 256, 3, 1, (160,) * 8),
+    Recurrent("tagger", "LSTM", 128, 128, 1, 2, between(64, 5, 60)),
+    Recurrent("ocr", "LSTM", 512, 256, 1, 2, between(16, 20, 80)),
+    Recurrent("large", "LSTM", 512, 512, 1, 1, (50,) * 64),
+    Recurrent("gru", "GRU", 128, 256, 2, 2, between(32, 10, 100)),
+    Recurrent("elman", "RNN", 256, 256, 2, 2, (100,) * 32),
+    Recurrent("lstm200b1", "LSTM", 80, 200, 1, 1, (150,), neighbour=True),
+    Recurrent("lstm100b3", "LSTM", 100, 100, 2, 1, (120,) * 3, neighbour=True),
+    Recurrent("lstm333b37", "LSTM", 123, 333, 1, 1, (41,) * 37, neighbour=True),
+    Recurrent("lstm100b37", "LSTM", 77, 100, 1, 2, between(37, 7, 53), neighbour=True),
+    Recurrent("gru333b3", "GRU", 90, 333, 1, 1, between(3, 50, 90), neighbour=True),
+    Recurrent("rnn200b37", "RNN", 150, 200, 2, 2, (70,) * 37, neighbour=True),
+]
+LAYER = {case.name: case for case in LAYERS}
+TRAINING = [replace(case, gradient=True) for case in LAYERS if len(case.lengths) > 1]
+OPERATORS: list[Case] = [
+    replace(LAYER["tagger"], name="fusion_lstm", directions=1, call="operator"),
+    replace(LAYER["tagger"], name="fusion_gru", cell="GRU", directions=1, call="operator"),
+    replace(LAYER["elman"], name="rnn", call="operator"),
+    Reshape("reshape", (64, 50, 128), (3200, 128)),
+]
+ROW_CONV = [
+    RowConv(label(sizes), *sizes, neighbour=odd)
+    for odd, shapes in [
+        (False, [(17, 16, 3), (129, 512, 19), (2020, 16, 19), (2020, 512, 3), (2020, 512, 19)]),
+        (False, [(2020, 2560, 65)]),
+        (True, [(333, 100, 7), (1001, 333, 37)]),
+    ]
+    for sizes in shapes
+]
+GROUPS: dict[str, list[Case]] = {
+    "operators": [
+        *OPERATORS,
+        *(replace(case, name=f"{case.name}_grad", gradient=True) for case in OPERATORS),
+        LogSoftmax("log_softmax_grad", (1024, 1024), gradient=True),
+    ],
+    "inference": [*LAYERS],
+    "step": [replace(LAYER["frame"], call="step")],
+    "training": [*TRAINING],
+    "row_conv": [*ROW_CONV],
+    "row_conv_grad": [replace(case, gradient=True) for case in ROW_CONV],
+    "log_softmax": [
+        *(LogSoftmax(label(s), s) for s in [(2, 3, 4, 5), (8000, 29), (1024, 1024), (128, 32000)]),
+        LogSoftmax("32x1000x64/1", (32, 1000, 64), 1),
+        LogSoftmax("777x333", (777, 333), neighbour=True),
+        LogSoftmax("37x200x100/1", (37, 200, 100), 1, neighbour=True),
+    ],
+    "ctc": [CTC(label(s), *s, gradient=True) for s in [(200, 32, 29, 40), (80, 16, 5000, 12)]],
+}
+CASES = [replace(case, group=group) for group, cases in GROUPS.items() for case in cases]

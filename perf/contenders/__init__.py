@@ -1,0 +1,52 @@
+"""Who races. Each contender's module has `entries(case, threads)`, which yields its variants."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, Literal
+
+from perf.cases import Arrays, Case
+
+PEAK_FLOPS_PER_THREAD = 500_000_000  # the work in one call of the "peak" contender
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One way to compute a case, with everything prepared that need not be timed."""
+
+    name: str
+    call: Callable[[], Any]
+    read: Callable[[Any], Arrays]  # from the call's result to the reference's names and layout
+    rows: slice = field(default_factory=lambda: slice(None))  # those that match the reference
+
+
+@dataclass(frozen=True)
+class Contender:
+    module: str
+    role: Literal["ours", "peer", "baseline", "peak"]
+    packages: tuple[str, ...]
+    runs: Callable[[Case], bool] = lambda case: True
+
+    def installed(self) -> bool:
+        return all(find_spec(package) for package in self.packages)
+
+    def load(self) -> Any:
+        return import_module(f"{__name__}.{self.module}")
+
+
+CONTENDERS = {
+    "cyops": Contender("cyops_arrays", "ours", ("cyops",)),
+    "cyops.torch": Contender(
+        "cyops_torch", "ours", ("cyops", "torch"), lambda case: case.group == "training"
+    ),
+    "torch": Contender("pytorch", "peer", ("torch",)),
+    "onnxruntime": Contender(
+        "onnx_runtime", "peer", ("onnx", "onnxruntime"), lambda case: not case.gradient
+    ),
+    "openvino": Contender(
+        "open_vino", "peer", ("onnx", "openvino"), lambda case: not case.gradient
+    ),
+    "numpy": Contender("plain_numpy", "baseline", ("numpy",)),
+    "peak": Contender("fma_peak", "peak", ("cyops",), lambda case: case.flops() > 0),
+}

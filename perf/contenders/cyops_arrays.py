@@ -1,0 +1,157 @@
+"""cyops through its public NumPy interface."""
+
+from collections.abc import Iterator
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+
+import cyops
+from cyops._kernels import ISA
+from perf.cases import (
+    CTC,
+    WEIGHT_KINDS,
+    Arrays,
+    Case,
+    LogSoftmax,
+    Recurrent,
+    Reshape,
+    RowConv,
+    reorder_gates,
+)
+from perf.contenders import Entry
+
+VERSION = f"cyops {cyops.__version__} ({ISA})"
+
+
+def entries(case: Case, threads: int) -> Iterator[Entry]:
+    cyops.set_num_threads(threads)
+    yield entry(case)
+
+
+@singledispatch
+def entry(case: Case) -> Entry:
+    raise NotImplementedError(case)
+
+
+@entry.register
+def recurrent(case: Recurrent) -> Entry:
+    if case.call == "operator":
+        return rnn(case) if case.cell == "RNN" else fusion(case)
+    x, lod, weights = case.x(), cyops.LoD(case.lengths), case.weights()
+    layer = getattr(cyops, case.cell)(
+        case.inputs, case.hidden, case.layers, bidirectional=case.directions == 2
+    )
+    layer.load_state_dict(weights)
+    if case.call == "step":
+        state = tuple(case.state())
+        return Entry("cyops", lambda: layer.step(x, state), lambda y: {"y": y})
+    if not case.gradient:
+        return Entry("cyops", lambda: layer(x, lod), lambda result: {"y": result[0]})
+    grad_y = case.grad_y()
+
+    def train() -> Arrays:
+        layer.load_state_dict(weights)
+        y, _, backward = layer.vjp(x, lod)
+        grads = backward(grad_y)
+        return {"y": y, "x": grads.x, **grads.weights}
+
+    return Entry("cyops", train, dict)
+
+
+def to_paddle(case: Recurrent, weights: Arrays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    order = [2, 0, 1, 3] if case.cell == "LSTM" else [1, 0, 2]
+    w_ih, w_hh, b_ih, b_hh = (reorder_gates(weights[f"{kind}_l0"], order) for kind in WEIGHT_KINDS)
+    weight_h = w_hh.T.copy()
+    if case.cell == "GRU":
+        blocks = np.hsplit(weight_h, [2 * case.hidden])
+        weight_h = np.concatenate(blocks, axis=None).reshape(weight_h.shape)
+    return w_ih.T.copy(), weight_h, (b_ih + b_hh)[None]
+
+
+def from_paddle(case: Recurrent, grads: Any) -> Arrays:
+    order = [1, 2, 0, 3] if case.cell == "LSTM" else [1, 0, 2]
+    weight_h = grads.weight_h
+    if case.cell == "GRU":
+        blocks = np.split(weight_h.ravel(), [2 * case.hidden**2])
+        weight_h = np.hstack([block.reshape(case.hidden, -1) for block in blocks])
+    arrays = zip(WEIGHT_KINDS, [grads.weight_x.T, weight_h.T, grads.bias[0]], strict=False)
+    return {"x": grads.x, **{f"{kind}_l0": reorder_gates(array, order) for kind, array in arrays}}
+
+
+def fusion(case: Recurrent) -> Entry:
+    operator = getattr(cyops, f"fusion_{case.cell.lower()}{'_grad' * case.gradient}")
+    arguments = (case.x(), cyops.LoD(case.lengths), *to_paddle(case, case.weights()))
+    options = {"origin_mode": True} if case.cell == "GRU" else {}
+    if case.gradient:
+        grad_y = case.grad_y()
+        return Entry(
+            "cyops",
+            lambda: operator(grad_y, *arguments, **options),
+            lambda grads: from_paddle(case, grads),
+        )
+    return Entry(
+        "cyops",
+        lambda: operator(*arguments, **options),
+        lambda result: {"y": result[0] if case.cell == "LSTM" else result},
+    )
+
+
+def rnn(case: Recurrent) -> Entry:
+    x, weights, rows = case.pad(case.x()), case.weights(), case.positions()
+    flat = np.concatenate(list(weights.values()), axis=None).reshape(case.hidden, -1)
+    hx = np.zeros((case.layers * case.directions, len(case.lengths), case.hidden), np.float32)
+    options: dict[str, Any] = {
+        "hidden_size": case.hidden,
+        "num_layers": case.layers,
+        "bidirectional": case.directions == 2,
+    }
+
+    def forward() -> Any:
+        return cyops.rnn(x, hx, flat, **options)
+
+    if not case.gradient:
+        return Entry("cyops", forward, lambda result: {"y": result[0][rows]})
+    arguments = (case.pad(case.grad_y()), np.zeros_like(hx), x, hx, flat, forward()[2])
+
+    def read(grads: Any) -> Arrays:
+        ends = np.cumsum([weight.size for weight in weights.values()])
+        blocks = zip(weights, np.split(grads.flatten_weights.ravel(), ends[:-1]), strict=True)
+        return {"x": grads.x[rows]} | {k: block.reshape(weights[k].shape) for k, block in blocks}
+
+    return Entry("cyops", lambda: cyops.rnn_grad(*arguments, **options), read)
+
+
+@entry.register
+def row_conv(case: RowConv) -> Entry:
+    x, lod, weight = case.x(), cyops.LoD([case.rows]), case.weight()
+    if not case.gradient:
+        return Entry("cyops", lambda: cyops.row_conv(x, lod, weight), lambda y: {"y": y})
+    dy = case.grad_y()
+    return Entry("cyops", lambda: cyops.row_conv_grad(dy, x, lod, weight), lambda g: g._asdict())
+
+
+@entry.register
+def log_softmax(case: LogSoftmax) -> Entry:
+    x, axis = case.x(), case.axis
+    if not case.gradient:
+        return Entry("cyops", lambda: cyops.log_softmax(x, axis), lambda y: {"y": y})
+    y, grad_y = cyops.log_softmax(x, axis), case.grad_y()
+    return Entry("cyops", lambda: cyops.log_softmax_grad(grad_y, y, axis), lambda g: {"x": g})
+
+
+@entry.register
+def reshape(case: Reshape) -> Entry:
+    x, operator = case.x(), getattr(cyops, case.name)
+    return Entry("cyops", lambda: operator(x, case.target), lambda y: {"y": y})
+
+
+@entry.register
+def ctc(case: CTC) -> Entry:
+    logits, lod = cyops.pack(list(case.logits()))
+    labels, label_lod = case.labels().ravel(), cyops.LoD([case.label_length] * case.batch)
+    return Entry(
+        "cyops",
+        lambda: cyops.ctc_loss_and_grad(logits, lod, labels, label_lod),
+        lambda result: {"y": result[0], "logits": result[1].reshape(case.batch, case.steps, -1)},
+    )

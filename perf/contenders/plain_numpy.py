@@ -1,0 +1,108 @@
+"""Plain NumPy: the baseline, and the reference against which the others are checked.
+
+A result is "y"; a gradient has the name of its input.
+"""
+
+from collections.abc import Iterator
+from functools import singledispatch
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from perf.cases import CTC, Arrays, Case, LogSoftmax, Recurrent, Reshape, RowConv
+from perf.contenders import Entry
+from perf.contenders.numpy_recurrence import Network
+
+VERSION = f"NumPy {np.__version__}"
+
+
+@singledispatch
+def entries(case: Case, threads: int) -> Iterator[Entry]:
+    raise NotImplementedError(case)
+
+
+@entries.register
+def recurrent(case: Recurrent, threads: int) -> Iterator[Entry]:
+    network, x, grad_y = Network(case), case.x(), case.grad_y()
+
+    def run() -> Arrays:
+        y, backward = network(x)
+        return {"y": y, **backward(grad_y)} if case.gradient else {"y": y}
+
+    if case.backward_only:
+        _, backward = network(x)
+        yield Entry("NumPy", lambda: backward(grad_y), dict)
+    else:
+        yield Entry("NumPy", run, dict)
+
+
+@entries.register
+def row_conv(case: RowConv, threads: int) -> Iterator[Entry]:
+    weight, grad_y = case.weight(), case.grad_y()
+    ahead = sliding_window_view(case.image()[0, 0], case.context, axis=0)
+    behind = sliding_window_view(np.pad(grad_y, ((case.context - 1, 0), (0, 0))), case.context, 0)
+
+    def run() -> Arrays:
+        if not case.gradient:
+            return {"y": np.einsum("tdk,kd->td", ahead, weight)}
+        grad_x = np.einsum("tdk,kd->td", behind, weight[::-1])
+        return {"x": grad_x, "weight": np.einsum("tdk,td->kd", ahead, grad_y)}
+
+    yield Entry("NumPy", run, dict)
+
+
+def normalise(x: np.ndarray, axis: int) -> np.ndarray:
+    shifted = x - x.max(axis, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis, keepdims=True))
+    return shifted
+
+
+@entries.register
+def log_softmax(case: LogSoftmax, threads: int) -> Iterator[Entry]:
+    x, axis = case.x(), case.axis
+    if case.gradient:
+        y, dy = normalise(x, axis), case.grad_y()
+        yield Entry("NumPy", lambda: {"x": dy - np.exp(y) * dy.sum(axis, keepdims=True)}, dict)
+    else:
+        yield Entry("NumPy", lambda: {"y": normalise(x, axis)}, dict)
+
+
+@entries.register
+def reshape(case: Reshape, threads: int) -> Iterator[Entry]:
+    x = case.x()
+    yield Entry("NumPy", lambda: x.reshape(case.target).copy(), lambda y: {"y": y})
+
+
+def path_scores(emitted: np.ndarray, symbols: np.ndarray) -> np.ndarray:
+    """Return CTC's log alpha, given each symbol's log-probabilities, (batch, steps, symbols)."""
+    skip = np.where(symbols[:, 2:] != symbols[:, :-2], 0, -np.inf)
+    alpha = np.full(emitted.shape, -np.inf)
+    alpha[:, 0, :2] = emitted[:, 0, :2]
+    for t in range(1, emitted.shape[1]):
+        before, now = alpha[:, t - 1], alpha[:, t]
+        now[:] = before
+        now[:, 1:] = np.logaddexp(now[:, 1:], before[:, :-1])
+        now[:, 2:] = np.logaddexp(now[:, 2:], before[:, :-2] + skip)
+        now += emitted[:, t]
+    return alpha
+
+
+@entries.register
+def ctc(case: CTC, threads: int) -> Iterator[Entry]:
+    logits = case.logits()
+    symbols = np.zeros((case.batch, 2 * case.label_length + 1), int)
+    symbols[:, 1::2] = case.labels()
+
+    def run() -> Arrays:
+        log_probs = normalise(logits, -1)
+        emitted = np.take_along_axis(log_probs, symbols[:, None], axis=2)
+        alpha = path_scores(emitted, symbols)
+        beta = path_scores(emitted[:, ::-1, ::-1], symbols[:, ::-1])[:, ::-1, ::-1]
+        loss = -np.logaddexp(alpha[:, -1, -1], alpha[:, -1, -2])
+        occupancy = np.exp(alpha + beta - emitted + loss[:, None, None])
+        grad = np.exp(log_probs)
+        for position, symbol in enumerate(symbols.T):
+            grad[np.arange(case.batch), :, symbol] -= occupancy[:, :, position]
+        return {"y": loss, "logits": grad}
+
+    yield Entry("NumPy", run, dict)

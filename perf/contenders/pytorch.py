@@ -1,0 +1,132 @@
+"""PyTorch in eager mode, on input that is already padded, packed or transposed."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial, singledispatch
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence, pack_sequence
+
+from perf.cases import CTC, Arrays, Case, LogSoftmax, Recurrent, Reshape, RowConv
+from perf.contenders import Entry
+
+VERSION = f"PyTorch {torch.__version__}"
+tensor = torch.from_numpy
+mode = ExitStack()  # keeps inference mode on for a whole case, so no call pays for entering it
+
+
+def entries(case: Case, threads: int) -> Iterator[Entry]:
+    torch.set_num_threads(threads)
+    mode.close()
+    if not case.gradient:
+        mode.enter_context(torch.inference_mode())
+    yield from variants(case)
+
+
+@singledispatch
+def variants(case: Case) -> Iterator[Entry]:
+    raise NotImplementedError(case)
+
+
+@variants.register
+def recurrent(case: Recurrent) -> Iterator[Entry]:
+    if case.call == "step":
+        cell = torch.nn.LSTMCell(case.inputs, case.hidden)
+        cell.load_state_dict({k.removesuffix("_l0"): tensor(w) for k, w in case.weights().items()})
+        x, state = tensor(case.x()), tuple(tensor(case.state()[:, 0]))
+        yield Entry("PyTorch cell", lambda: cell(x, state), lambda result: {"y": result[0].numpy()})
+    elif not case.reset_before:
+        yield module_entry("PyTorch padded", getattr(torch.nn, case.cell), case, packed=False)
+        yield module_entry("PyTorch packed", getattr(torch.nn, case.cell), case, packed=True)
+
+
+def module_entry(name: str, module_type: type, case: Recurrent, *, packed: bool) -> Entry:
+    module = module_type(case.inputs, case.hidden, case.layers, bidirectional=case.directions == 2)
+    module.load_state_dict({key: tensor(weight) for key, weight in case.weights().items()})
+    sequences = torch.arange(sum(case.lengths)).split(list(case.lengths))
+    packing = pack_sequence(sorted(sequences, key=len, reverse=True))
+    order = packing.data.numpy()
+    positions = np.argsort(order) if packed else case.positions()
+    x, grad_y = (tensor(a[order] if packed else case.pad(a)) for a in (case.x(), case.grad_y()))
+    x.requires_grad_(case.gradient)
+    batch = PackedSequence(x, packing.batch_sizes) if packed else x
+    leaves = {"x": x, **dict(module.named_parameters())}
+
+    def forward() -> torch.Tensor:
+        y = module(batch)[0]
+        return y.data if packed else y
+
+    def backward(y: torch.Tensor) -> dict[str, torch.Tensor]:
+        grads = torch.autograd.grad(y, [*leaves.values()], grad_y, retain_graph=case.backward_only)
+        return dict(zip(leaves, grads, strict=True))
+
+    def run() -> dict[str, torch.Tensor]:
+        y = forward()
+        return {"y": y, **backward(y)} if case.gradient else {"y": y}
+
+    # The reverse direction starts in the padding, which spoils all but the longest sequence.
+    spoiled = case.ragged and case.directions == 2 and not packed
+    longest = max(sequences, key=len)
+
+    def read(results: dict[str, torch.Tensor]) -> Arrays:
+        arrays = {key: result.detach().numpy() for key, result in results.items()}
+        by_row = {key: arrays[key][positions] for key in ("x", "y") if key in arrays}
+        return by_row if spoiled else arrays | by_row
+
+    rows = slice(int(longest[0]), int(longest[-1]) + 1) if spoiled else slice(None)
+    return Entry(name, partial(backward, forward()) if case.backward_only else run, read, rows)
+
+
+@variants.register
+def row_conv(case: RowConv) -> Iterator[Entry]:
+    def read(result: Any) -> Arrays:
+        if not case.gradient:
+            return {"y": result.numpy()[0, :, 0].T}
+        grad_x, grad_kernel = result[0].numpy(), result[1].numpy()
+        return {"x": grad_x[0, :, 0, : case.rows].T, "weight": grad_kernel[:, 0, 0].T}
+
+    images = [tensor(a).permute(0, 3, 1, 2) for a in (case.image(), case.grad_y()[None, None])]
+    for name, layout in [("last", torch.channels_last), ("first", torch.contiguous_format)]:
+        x, grad_y, kernel = (
+            a.clone(memory_format=layout) for a in (*images, tensor(case.kernel()))
+        )
+        geometry = ([1, 1], [0, 0], [1, 1], False, [0, 0], case.width)
+        call: Any = partial(torch.convolution, x, kernel, None, *geometry)
+        if case.gradient:
+            backward = torch.ops.aten.convolution_backward.default
+            call = partial(backward, grad_y, x, kernel, None, *geometry, [True, True, False])
+        yield Entry(f"PyTorch channels-{name}", call, read)
+
+
+@variants.register
+def log_softmax(case: LogSoftmax) -> Iterator[Entry]:
+    x, axis = tensor(case.x()), case.axis
+    if case.gradient:
+        arguments = (tensor(case.grad_y()), x.log_softmax(axis), axis, x.dtype)
+        call = partial(torch._log_softmax_backward_data, *arguments)
+        yield Entry("PyTorch", call, lambda grad: {"x": grad.numpy()})
+    else:
+        yield Entry("PyTorch", lambda: x.log_softmax(axis), lambda y: {"y": y.numpy()})
+
+
+@variants.register
+def reshape(case: Reshape) -> Iterator[Entry]:
+    x = tensor(case.x())
+    yield Entry("PyTorch", lambda: x.view(case.target).clone(), lambda y: {"y": y.numpy()})
+
+
+@variants.register
+def ctc(case: CTC) -> Iterator[Entry]:
+    logits = tensor(case.logits().swapaxes(0, 1).copy()).requires_grad_()
+    labels, ones = tensor(case.labels()), torch.ones(case.batch)
+    steps, sizes = (torch.full([case.batch], length) for length in (case.steps, case.label_length))
+
+    def run() -> Arrays:
+        log_probs = logits.log_softmax(-1)
+        loss = torch.nn.functional.ctc_loss(log_probs, labels, steps, sizes, reduction="none")
+        (grad,) = torch.autograd.grad(loss, logits, ones)
+        return {"y": loss.detach().numpy(), "logits": grad.numpy().swapaxes(0, 1)}
+
+    yield Entry("PyTorch", run, dict)
