@@ -56,8 +56,9 @@ def draw(run: Run, path: Path) -> None:
         min(columns, key=length)[title] = size
     inches = (max(7, 4.4 * len(columns)), 1 + 0.28 * max(map(length, columns)))
     figure = Figure(inches, layout="constrained")
-    for cell, column in zip(figure.add_gridspec(1, len(columns)), columns, strict=True):
-        cells = cell.subgridspec(len(column), 1, height_ratios=list(column.values()))
+    grid = figure.add_gridspec(1, len(columns))
+    for place, column in enumerate(columns):
+        cells = grid[place].subgridspec(len(column), 1, height_ratios=list(column.values()))
         for index, title in enumerate(column):
             axes = figure.add_subplot(cells[index])
             panel(axes, title, groups[title], thread_counts)

@@ -72,7 +72,7 @@ def module_entry(name: str, module_type: type, case: Recurrent, *, packed: bool)
 
     def read(results: dict[str, torch.Tensor]) -> Arrays:
         arrays = {key: result.detach().numpy() for key, result in results.items()}
-        by_row = {key: arrays[key][positions] for key in ("x", "y") if key in arrays}
+        by_row: Arrays = {key: arrays[key][positions] for key in ("x", "y") if key in arrays}
         return by_row if spoiled else arrays | by_row
 
     rows = slice(int(longest[0]), int(longest[-1]) + 1) if spoiled else slice(None)
@@ -81,23 +81,36 @@ def module_entry(name: str, module_type: type, case: Recurrent, *, packed: bool)
 
 @variants.register
 def row_conv(case: RowConv) -> Iterator[Entry]:
-    def read(result: Any) -> Arrays:
-        if not case.gradient:
-            return {"y": result.numpy()[0, :, 0].T}
-        grad_x, grad_kernel = result[0].numpy(), result[1].numpy()
-        return {"x": grad_x[0, :, 0, : case.rows].T, "weight": grad_kernel[:, 0, 0].T}
+    yield convolution("channels-last", case, torch.channels_last)
+    yield convolution("channels-first", case, torch.contiguous_format)
+    if case.gradient:  # oneDNN's weight gradient is slow on wide kernels, but not on tall ones
+        yield convolution("tall channels-last", case, torch.channels_last, time_axis=2)
+        yield convolution("tall channels-first", case, torch.contiguous_format, time_axis=2)
 
+
+def convolution(
+    variant: str, case: RowConv, layout: torch.memory_format, time_axis: int = 3
+) -> Entry:
     images = [tensor(a).permute(0, 3, 1, 2) for a in (case.image(), case.grad_y()[None, None])]
-    for name, layout in [("last", torch.channels_last), ("first", torch.contiguous_format)]:
-        x, grad_y, kernel = (
-            a.clone(memory_format=layout) for a in (*images, tensor(case.kernel()))
-        )
-        geometry = ([1, 1], [0, 0], [1, 1], False, [0, 0], case.width)
-        call: Any = partial(torch.convolution, x, kernel, None, *geometry)
+    x, grad_y, kernel = (
+        a.swapaxes(3, time_axis).clone(memory_format=layout)
+        for a in (*images, tensor(case.kernel()))
+    )
+    geometry = ([1, 1], [0, 0], [1, 1], False, [0, 0], case.width)
+    call: Any = partial(torch.convolution, x, kernel, None, *geometry)
+    if case.gradient:
+        backward = torch.ops.aten.convolution_backward.default
+        call = partial(backward, grad_y, x, kernel, None, *geometry, [True, True, False])
+
+    def rows(image: torch.Tensor) -> np.ndarray:
+        return image.numpy().reshape(case.width, -1).T
+
+    def read(result: Any) -> Arrays:
         if case.gradient:
-            backward = torch.ops.aten.convolution_backward.default
-            call = partial(backward, grad_y, x, kernel, None, *geometry, [True, True, False])
-        yield Entry(f"PyTorch channels-{name}", call, read)
+            return {"x": rows(result[0])[: case.rows], "weight": rows(result[1])}
+        return {"y": rows(result)}
+
+    return Entry(f"PyTorch {variant}", call, read)
 
 
 @variants.register
