@@ -1,0 +1,131 @@
+"""Row (lookahead) convolution: each feature is mixed with its own next few rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._checks import Array, check_disjoint, check_writable, clean, compute_dtype, flag, shaped
+from .._kernels import KERNELS
+from .._lod import Layout, LoDLike, layout_of
+from .._threads import get_num_threads
+
+
+class RowConvGrad(NamedTuple):
+    """The gradients of `row_conv`, shaped like its inputs."""
+
+    x: Array
+    weight: Array
+
+
+def _checked(
+    x: ArrayLike, lod: LoDLike, weight: ArrayLike, batch_first: bool, dtype: np.dtype
+) -> tuple[Array, Layout, Array]:
+    x = clean("x", x, dtype)
+    weight = clean("weight", weight, dtype)
+    shape = x.shape
+    layout = layout_of(shape, lod, batch_first)
+    if weight.shape[1:] != shape[-1:]:
+        raise ValueError(
+            f"weight must have shape (context, features) with the {shape[-1]} features of x, "
+            f"got {weight.shape}"
+        )
+    return x, layout, weight
+
+
+def _adds(accumulate: bool, out: object) -> bool:
+    if flag("accumulate", accumulate) and out is None:
+        raise ValueError("accumulate=True needs an out to add to, got out=None")
+    return bool(accumulate)
+
+
+def _check_out(name: str, out: Array, like: Array, **others: ArrayLike | None) -> None:
+    """`others` come as the caller gave them: a clean copy would hide an overlap."""
+    check_writable(name, out, like.dtype, like.shape)
+    arrays = {key: np.asarray(other) for key, other in others.items() if other is not None}
+    check_disjoint(name, out, **arrays)
+
+
+def _target(out: Array | None, x: Array, layout: Layout, accumulate: bool) -> Array:
+    """Where a result shaped like `x` goes, with the padding, which the kernel skips, done."""
+    if out is None:
+        return (np.zeros if layout.has_padding else np.empty)(x.shape, x.dtype)
+    if layout.has_padding and not accumulate:
+        out.fill(0)
+    return out
+
+
+def row_conv(
+    x: ArrayLike,
+    lod: LoDLike,
+    weight: ArrayLike,
+    *,
+    batch_first: bool = False,
+    out: Array | None = None,
+    accumulate: bool = False,
+) -> Array:
+    """`y[t] = sum over k of weight[k] * x[t + k]`, for the `t + k` inside the sequence of row `t`.
+
+    `x` is ragged, (rows, features), or padded, (steps, batch, features) or with `batch_first`
+    (batch, steps, features). `weight` is (context, features); the context counts the current row
+    and may exceed any length. The result is shaped like `x` and is zero in the padding.
+
+    `out` receives the result and is returned. It must be C-contiguous, have the result's dtype and
+    overlap no input. `accumulate=True` requires `out` and adds to it; its padding stays as it was.
+
+    A sequence's result has the same bits in any batch and on any number of threads.
+    """
+    dtype = compute_dtype(x=x, weight=weight)
+    rows, layout, taps = _checked(x, lod, weight, batch_first, dtype)
+    accumulate = _adds(accumulate, out)
+    if out is not None:
+        _check_out("out", out, rows, x=x, weight=weight)
+    out = _target(out, rows, layout, accumulate)
+    KERNELS[dtype].row_conv(rows, layout, taps, out, accumulate, get_num_threads())
+    return out
+
+
+def row_conv_grad(
+    grad_out: ArrayLike,
+    x: ArrayLike,
+    lod: LoDLike,
+    weight: ArrayLike,
+    *,
+    batch_first: bool = False,
+    out: tuple[Array | None, Array | None] | None = None,
+    accumulate: bool = False,
+) -> RowConvGrad:
+    """The gradients of `row_conv` for `x` and `weight`, given `grad_out`, shaped like `x`.
+
+    The padding of `grad_out` is never read and that of the `x` gradient is zero. Rows of `weight`
+    that no sequence is long enough to use get a zero gradient.
+
+    `out` is a pair, for `x` and for `weight`, each under the rules of `row_conv`'s `out`. A None in
+    it is allocated and holds the plain gradient, so `out=(None, total), accumulate=True` sums only
+    the weight gradient over calls.
+
+    Both gradients have the same bits on any number of threads, and that for `x` in any batch.
+    """
+    dtype = compute_dtype(grad_out=grad_out, x=x, weight=weight)
+    rows, layout, taps = _checked(x, lod, weight, batch_first, dtype)
+    signal = shaped("grad_out", grad_out, dtype, rows.shape, "x.shape")
+    accumulate = _adds(accumulate, out)
+    out_x = out_weight = None
+    if out is not None:
+        if not isinstance(out, (tuple, list)):
+            raise TypeError(f"out must be a pair, for x and weight, got {type(out).__name__}")
+        if len(out) != 2:
+            raise ValueError(f"out must be a pair, for x and weight, got a length of {len(out)}")
+        out_x, out_weight = out
+        inputs: dict[str, ArrayLike | None] = {"grad_out": grad_out, "x": x, "weight": weight}
+        for name, target, like in (("out[0]", out_x, rows), ("out[1]", out_weight, taps)):
+            if target is not None:
+                _check_out(name, target, like, **inputs)
+                inputs[name] = target
+    grad_x = _target(out_x, rows, layout, accumulate)
+    grad_weight = np.empty(taps.shape, dtype) if out_weight is None else out_weight
+    add_x, add_weight = accumulate and out_x is not None, accumulate and out_weight is not None
+    KERNELS[dtype].row_conv(
+        signal, layout, taps, grad_x, add_x, get_num_threads(), 0, rows, grad_weight, add_weight
+    )
+    return RowConvGrad(grad_x, grad_weight)
