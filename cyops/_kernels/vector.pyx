@@ -53,3 +53,17 @@ cdef inline void copy_reals(real* target, const real* source, Py_ssize_t count) 
         i += LANES
     if i < count:
         store_part(target + i, count - i, load_part(source + i, count - i, splat(0)))
+
+
+cdef inline void transpose(vec* block) noexcept nogil:
+    """Transposes LANES vectors in registers, by log2(LANES) perfect shuffles."""
+    cdef vec zipped[LANES]
+    cdef int i
+    cdef int width = 1
+    while width < LANES:
+        for i in range(LANES // 2):
+            zipped[2 * i] = zip_low(block[i], block[i + LANES // 2])
+            zipped[2 * i + 1] = zip_high(block[i], block[i + LANES // 2])
+        for i in range(LANES):
+            block[i] = zipped[i]
+        width *= 2
