@@ -234,9 +234,9 @@ GROUPS: dict[str, list[Case]] = {
     "row_conv_grad": [replace(case, gradient=True) for case in ROW_CONV],
     "log_softmax": [
         *(LogSoftmax(label(s), s) for s in [(2, 3, 4, 5), (8000, 29), (1024, 1024), (128, 32000)]),
-        LogSoftmax("32x1000x64/1", (32, 1000, 64), 1),
+        LogSoftmax("32x1000x64_axis1", (32, 1000, 64), 1),
         LogSoftmax("777x333", (777, 333), neighbour=True),
-        LogSoftmax("37x200x100/1", (37, 200, 100), 1, neighbour=True),
+        LogSoftmax("37x200x100_axis1", (37, 200, 100), 1, neighbour=True),
     ],
     "ctc": [CTC(label(s), *s, gradient=True) for s in [(200, 32, 29, 40), (80, 16, 5000, 12)]],
 }

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from perf.cases import Arrays, Case
 
-PEAK_FLOPS_PER_THREAD = 500_000_000  # the work in one call of the "peak" contender
+PEAK_FLOPS_PER_THREAD = 1_000_000_000  # the work in one call of the "peak" contender
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Contender:
 CONTENDERS = {
     "cyops": Contender("cyops_arrays", "ours", ("cyops",)),
     "cyops.torch": Contender(
-        "cyops_torch", "ours", ("cyops", "torch"), lambda case: case.group == "training"
+        "cyops_torch", "ours", ("torch", "cyops.torch"), lambda case: case.group == "training"
     ),
     "torch": Contender("pytorch", "peer", ("torch",)),
     "onnxruntime": Contender(

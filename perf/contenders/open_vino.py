@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-import openvino
+import openvino  # type: ignore[import-untyped]
 
 from perf.cases import Case
 from perf.contenders import Entry
