@@ -154,6 +154,10 @@ SIMD vec vmax(vec a, vec b) { return if_less(b, a, a, b); }
 SIMD vec zip_low(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(ZIPPED, 0)); }
 SIMD vec zip_high(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(ZIPPED, LANES / 2)); }
 
+/* In each lane, the lane before it or after it, as if the two vectors were one. */
+SIMD vec previous_lanes(vec low, vec v) { return SHUFFLE(low, v, EACH_LANE(COUNTED, LANES - 1)); }
+SIMD vec next_lanes(vec v, vec high) { return SHUFFLE(v, high, EACH_LANE(COUNTED, 1)); }
+
 /* The sum or the maximum of all lanes, in every lane. The maximum may drop a NaN. */
 #define FOLD(join, distance) \
     if (distance < LANES) v = join(v, SHUFFLE(v, v, EACH_LANE(SWAPPED, distance)))

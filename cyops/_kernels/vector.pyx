@@ -29,6 +29,8 @@ cdef extern from "simd.h" nogil:
     vec vmax(vec a, vec b)
     vec zip_low(vec a, vec b)
     vec zip_high(vec a, vec b)
+    vec previous_lanes(vec low, vec v)
+    vec next_lanes(vec v, vec high)
     vec sum_lanes(vec v)
     vec max_lanes(vec v)
     vec power_of_two(vec rounded)
