@@ -2,8 +2,11 @@
 
 __version__ = "0.1.0"
 
+from ._bfloat16 import from_bfloat16, to_bfloat16
 from ._config import show_config
 from ._lod import LoD
+from ._ops.ctc import ctc_greedy_decode, ctc_loss, ctc_loss_and_grad
+from ._ops.log_softmax import log_softmax, log_softmax_grad
 from ._ops.row_conv import row_conv, row_conv_grad
 from ._ragged import pack, pad, unpack, unpad
 from ._row_conv_stream import RowConvStream
@@ -13,13 +16,20 @@ __all__ = [
     "LoD",
     "RowConvStream",
     "__version__",
+    "ctc_greedy_decode",
+    "ctc_loss",
+    "ctc_loss_and_grad",
+    "from_bfloat16",
     "get_num_threads",
+    "log_softmax",
+    "log_softmax_grad",
     "pack",
     "pad",
     "row_conv",
     "row_conv_grad",
     "set_num_threads",
     "show_config",
+    "to_bfloat16",
     "unpack",
     "unpad",
 ]

@@ -1,0 +1,52 @@
+"""bfloat16, which NumPy lacks, held as its bits: the high half of a float32's."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ._checks import any_array, clean, real_array
+from ._kernels import FLOAT32
+
+
+def is_bfloat16(dtype: np.dtype) -> bool:
+    """Whether this is the dtype of the ml_dtypes package, which need not be installed."""
+    return dtype.kind == "V" and dtype.name == "bfloat16"
+
+
+def is_uint16(dtype: np.dtype) -> bool:
+    return dtype.char == "H"
+
+
+def _float32_bits(x: NDArray[Any]) -> NDArray[np.uint32]:
+    """Flat. A value that float32 cannot hold gets its odd neighbour, so it is not rounded twice."""
+    with np.errstate(all="ignore"):
+        floats = clean("x", x, np.dtype(np.float32)).reshape(-1)
+        bits = floats.view(np.uint32)
+        if x.dtype.itemsize <= (4 if x.dtype.kind == "f" else 2):
+            return bits
+        exact = x.reshape(-1)
+        return (bits - (np.abs(floats) > np.abs(exact + 0.0))) | (floats != exact)
+
+
+def to_bfloat16(x: ArrayLike) -> NDArray[np.uint16]:
+    """The bits of the bfloat16 nearest to each number in `x`, ties to even. NaN stays NaN."""
+    array = real_array("x", x)
+    bits = np.empty(array.shape, np.uint16)
+    FLOAT32.round_to_bfloat16(_float32_bits(array), bits.reshape(-1))
+    return bits
+
+
+def from_bfloat16(bits: ArrayLike) -> NDArray[np.float32]:
+    """The exact float32 values of bfloat16 `bits`: integers, or an `ml_dtypes.bfloat16` array."""
+    array = any_array("bits", bits)
+    if is_bfloat16(array.dtype):
+        return array.astype(np.float32)
+    if array.size and not is_uint16(array.dtype):
+        if array.dtype.kind not in "iu":
+            raise TypeError(f"bits must be uint16 or bfloat16, got dtype {array.dtype}")
+        if array.min() < 0 or array.max() > 0xFFFF:
+            raise ValueError(f"bits must lie in 0 to 65535, got {array.min()} to {array.max()}")
+    wide = array.astype(np.uint32)
+    wide <<= np.uint32(16)
+    return wide.view(np.float32)

@@ -1,0 +1,275 @@
+# log_softmax and its gradient over the middle axis of (outer, count, inner).
+#
+# With inner = 1 a vector runs along a row; otherwise each lane has a column of its own. Short runs
+# are summed in vectors and their sums in double, which keeps any length accurate.
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from libc.math cimport INFINITY
+
+cdef enum:
+    SOFTMAX_RUN = 32 * LANES  # elements of a row that are summed before moving to double
+    SOFTMAX_BAND = 8          # and the same for a column
+    SOFTMAX_STRIP = 256       # columns in a tile, at most
+    SOFTMAX_TASK = 16384      # elements in a task, unless one tile has more
+    SOFTMAX_CACHED = 2048     # elements of short rows that go through each pass together
+
+cdef enum SoftmaxTerm:
+    SOFTMAX_PLAIN  # x
+    SOFTMAX_EXP    # exp(x - peak)
+    SOFTMAX_KEPT   # the same, also written to out
+
+cdef struct SoftmaxJob:
+    const void* x  # the input, or the upstream gradient
+    const void* y  # NULL, or the forward result when the gradient is wanted
+    void* out      # may be x or y
+    int storage
+    Py_ssize_t outer, count, inner
+    Py_ssize_t slabs, strip  # a task's share of outer and of inner
+    real* widened            # (threads, 1 or 2, slabs, count, strip), for 16-bit storage
+
+
+cdef inline vec softmax_load(const real* source, Py_ssize_t left, real fill) noexcept nogil:
+    return load(source) if left >= LANES else load_part(source, left, splat(fill))
+
+
+cdef inline void softmax_store(real* target, Py_ssize_t left, vec v) noexcept nogil:
+    if left >= LANES:
+        store(target, v)
+    else:
+        store_part(target, left, v)
+
+
+cdef inline vec softmax_peak(const real* x, Py_ssize_t count) noexcept nogil:
+    """A row's maximum, in every lane. A NaN may be passed over."""
+    cdef vec peak = softmax_load(x, count, -INFINITY)
+    cdef Py_ssize_t i = LANES
+    while i + 4 * LANES <= count:
+        peak = vmax(peak, vmax(
+            vmax(load(x + i), load(x + i + LANES)),
+            vmax(load(x + i + 2 * LANES), load(x + i + 3 * LANES)),
+        ))
+        i += 4 * LANES
+    while i < count:
+        peak = vmax(peak, load(x + min(i, count - LANES)))
+        i += LANES
+    return max_lanes(peak)
+
+
+cdef inline vec softmax_term(
+    SoftmaxTerm kind, const real* x, real* out, Py_ssize_t left, vec peak
+) noexcept nogil:
+    if kind == SOFTMAX_PLAIN:
+        return softmax_load(x, left, 0)
+    cdef vec term = vexp_nonpositive(softmax_load(x, left, -INFINITY) - peak)
+    if kind == SOFTMAX_KEPT:
+        softmax_store(out, left, term)
+    return term
+
+
+cdef inline real softmax_total(
+    SoftmaxTerm kind, const real* x, real* out, Py_ssize_t count, vec peak, Py_ssize_t ahead
+) noexcept nogil:
+    """The sum of a row's terms. Meanwhile `out` and the row at `x + ahead` come into cache."""
+    cdef double total = 0
+    cdef Py_ssize_t i = 0, stop
+    cdef vec run
+    while i < count:
+        stop = min(i + SOFTMAX_RUN, count)
+        run = splat(0)
+        while i + LANES <= stop:
+            prefetch(x + ahead + i)
+            prefetch(out + i)
+            run = run + softmax_term(kind, x + i, out + i, LANES, peak)
+            i += LANES
+        if i < stop:
+            prefetch(x + ahead + i)
+            prefetch(out + i)
+            run = run + softmax_term(kind, x + i, out + i, stop - i, peak)
+            i = stop
+        total += first_lane(sum_lanes(run))
+    return total
+
+
+cdef inline void softmax_finish(
+    bint backward, const real* x, const real* y, real* out, Py_ssize_t i, Py_ssize_t left,
+    vec peak, vec total,
+) noexcept nogil:
+    """Writes one vector of the result. Going forward, `total` is already a logarithm."""
+    cdef vec v = softmax_load(x + i, left, 0)
+    if backward:
+        softmax_store(out + i, left, madd(vexp(softmax_load(y + i, left, 0)), -total, v))
+    else:
+        softmax_store(out + i, left, (v - peak) - total)
+
+
+cdef inline Py_ssize_t softmax_group(Py_ssize_t count) noexcept nogil:
+    """Short rows take each pass in groups, which hides its latency and shares the logarithm."""
+    return max(1, min(<Py_ssize_t>LANES, SOFTMAX_CACHED // count))
+
+
+cdef inline void softmax_rows(
+    bint backward, const real* x, const real* y, real* out, Py_ssize_t rows, Py_ssize_t count
+) noexcept nogil:
+    """One group of rows."""
+    cdef real[LANES] peaks, totals
+    cdef Py_ssize_t row, i, stop
+    cdef vec peak, total
+    store(peaks, splat(0))
+    store(totals, splat(1))
+    if not backward:
+        for row in range(rows):
+            peaks[row] = first_lane(softmax_peak(x + row * count, count))
+    for row in range(rows):
+        totals[row] = softmax_total(
+            SOFTMAX_PLAIN if backward else SOFTMAX_EXP,
+            x + row * count, out + row * count, count, splat(peaks[row]), rows * count,
+        )
+    if not backward:
+        store(totals, vlog(load(totals)))
+    for row in range(rows):
+        peak = splat(peaks[row])
+        total = splat(totals[row])
+        i = row * count
+        stop = i + count
+        while i + LANES <= stop:
+            softmax_finish(backward, x, y, out, i, LANES, peak, total)
+            i += LANES
+        if i < stop:
+            softmax_finish(backward, x, y, out, i, stop - i, peak, total)
+
+
+cdef inline void softmax_columns(
+    bint backward, const real* x, const real* y, real* out,
+    Py_ssize_t count, Py_ssize_t width, Py_ssize_t stride,
+) noexcept nogil:
+    """One tile, (count, width), whose rows are `stride` apart."""
+    cdef real[SOFTMAX_STRIP] peaks, totals
+    cdef double[SOFTMAX_STRIP] sums
+    cdef Py_ssize_t band, row, i, lane
+    cdef vec v
+    for i from 0 <= i < width by LANES:
+        store(peaks + i, splat(-INFINITY))
+        for lane in range(LANES):
+            sums[i + lane] = 0
+    if not backward:
+        for band from 0 <= band < count by SOFTMAX_BAND:
+            for i from 0 <= i < width by LANES:
+                v = load(peaks + i)
+                for row in range(band, min(band + SOFTMAX_BAND, count)):
+                    v = vmax(v, softmax_load(x + row * stride + i, width - i, 0))
+                store(peaks + i, v)
+    for band from 0 <= band < count by SOFTMAX_BAND:
+        for i from 0 <= i < width by LANES:
+            v = splat(0)
+            for row in range(band, min(band + SOFTMAX_BAND, count)):
+                prefetch(out + row * stride + i)
+                v = v + softmax_term(
+                    SOFTMAX_PLAIN if backward else SOFTMAX_EXP,
+                    x + row * stride + i, NULL, width - i, load(peaks + i),
+                )
+            store(totals + i, v)
+            for lane in range(LANES):
+                sums[i + lane] += totals[i + lane]
+    for i from 0 <= i < width by LANES:
+        for lane in range(LANES):
+            totals[i + lane] = sums[i + lane]
+        if not backward:
+            store(totals + i, vlog(load(totals + i)))
+    for row in range(count):
+        for i from 0 <= i < width by LANES:
+            softmax_finish(
+                backward, x, y, out, row * stride + i, width - i, load(peaks + i), load(totals + i)
+            )
+
+
+cdef inline void softmax_slabs(
+    bint backward, const SoftmaxJob* job, const real* x, const real* y, real* out,
+    Py_ssize_t slabs, Py_ssize_t width, Py_ssize_t stride,
+) noexcept nogil:
+    cdef Py_ssize_t count = job.count, slab = 0, at
+    cdef Py_ssize_t group = softmax_group(count) if job.inner == 1 else 1
+    while slab < slabs:
+        at = slab * count * stride
+        if job.inner == 1:
+            softmax_rows(backward, x + at, y + at, out + at, min(group, slabs - slab), count)
+        else:
+            softmax_columns(backward, x + at, y + at, out + at, count, width, stride)
+        slab += group
+
+
+cdef void softmax_block(
+    const SoftmaxJob* job, const real* x, const real* y, real* out,
+    Py_ssize_t slabs, Py_ssize_t width, Py_ssize_t stride,
+) noexcept nogil:
+    """A block (slabs, count, width) of reals. Going forward, `y` is not read."""
+    if job.y:
+        softmax_slabs(True, job, x, y, out, slabs, width, stride)
+    else:
+        softmax_slabs(False, job, x, y, out, slabs, width, stride)
+
+
+cdef void softmax_task(void* argument, Py_ssize_t index, int thread) noexcept nogil:
+    cdef const SoftmaxJob* job = <SoftmaxJob*>argument
+    cdef Py_ssize_t strips = ceil_div(job.inner, job.strip)
+    cdef Py_ssize_t slab = index // strips * job.slabs, column = index % strips * job.strip
+    cdef Py_ssize_t slabs = min(job.slabs, job.outer - slab)
+    cdef Py_ssize_t width = min(job.strip, job.inner - column)
+    cdef Py_ssize_t at = slab * job.count * job.inner + column
+    if REAL_BITS == 64 or job.storage == AS_REAL:
+        softmax_block(
+            job, <const real*>job.x + at, <const real*>(job.y if job.y else job.x) + at,
+            <real*>job.out + at, slabs, width, job.inner,
+        )
+        return
+
+    cdef Py_ssize_t size = job.slabs * job.count * job.strip
+    cdef real* x = job.widened + thread * (2 * size if job.y else size)
+    cdef real* y = x + size
+    cdef Py_ssize_t pieces = 1 if strips == 1 else slabs * job.count  # each of them contiguous
+    cdef Py_ssize_t length = slabs * job.count * width // pieces, piece, start
+    for piece in range(pieces):
+        start = at + piece * job.inner
+        widen_halves(x + piece * length, <const uint16_t*>job.x + start, length, job.storage)
+        if job.y:
+            widen_halves(y + piece * length, <const uint16_t*>job.y + start, length, job.storage)
+    softmax_block(job, x, y, x, slabs, width, width)
+    for piece in range(pieces):
+        start = at + piece * job.inner
+        round_to_halves(<uint16_t*>job.out + start, x + piece * length, length, job.storage)
+
+
+cdef void* softmax_address(array) except NULL:
+    """Where a contiguous array starts, whatever its dtype and rank."""
+    cdef Py_buffer view
+    PyObject_GetBuffer(array, &view, PyBUF_SIMPLE)
+    cdef void* address = view.buf
+    PyBuffer_Release(&view)
+    return address
+
+
+def log_softmax(x, y, out, tuple shape, Py_ssize_t axis, int storage, int threads):
+    """out = log_softmax(x), or with `y` the gradient for the upstream gradient x. None is empty."""
+    cdef SoftmaxJob job
+    cdef Py_ssize_t i
+    job.outer = job.count = job.inner = 1
+    for i in range(len(shape)):
+        (&job.outer if i < axis else &job.count if i == axis else &job.inner)[0] *= shape[i]
+    job.x = softmax_address(x)
+    job.y = NULL if y is None else softmax_address(y)
+    job.out = softmax_address(out)
+    job.storage = storage
+
+    cdef Py_ssize_t vectors = (
+        ceil_div(job.count, LANES) + 1 if job.inner == 1 else job.count * ceil_div(job.inner, LANES)
+    )
+    threads = useful_threads(threads, 16.0 * job.outer * vectors)
+    cdef Py_ssize_t strips = max(ceil_div(job.inner, SOFTMAX_STRIP), ceil_div(threads, job.outer))
+    job.strip = min(job.inner, ceil_div(job.inner, strips * LANES) * LANES)
+    job.slabs = min(job.outer, ceil_div(SOFTMAX_TASK, job.count * job.strip))
+    cdef Py_ssize_t tasks = ceil_div(job.outer, job.slabs) * ceil_div(job.inner, job.strip)
+    threads = min(threads, tasks)
+    if storage != AS_REAL:
+        widened = np.empty((threads, 2 if job.y else 1, job.slabs, job.count, job.strip), DTYPE)
+        job.widened = <real*>softmax_address(widened)
+    with nogil:
+        run_tasks(softmax_task, &job, tasks, threads)

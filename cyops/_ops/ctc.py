@@ -1,0 +1,136 @@
+"""Connectionist temporal classification: the loss, its gradient and greedy decoding."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._checks import Array, check_matrix, clean, compute_dtype, flag, integer, whole_numbers
+from .._kernels import KERNELS
+from .._lod import Indices, LoD, LoDLike, ragged_lod
+from .._threads import get_num_threads
+
+# The lattice keeps exponents in the type of the logits. Up to this loss float32 holds them exactly.
+_LARGEST_FLOAT32_LOSS = 1e6
+
+
+def _checked_logits(logits: ArrayLike, lod: LoDLike, blank: int) -> tuple[Array, LoD, int]:
+    array = clean("logits", logits, compute_dtype(logits=logits))
+    check_matrix("logits", array, "(rows, classes)")
+    rows, classes = array.shape
+    blank = integer("blank", blank, minimum=0)
+    if blank >= classes:
+        raise ValueError(f"blank must be below the {classes} classes of logits, got {blank}")
+    return array, ragged_lod(lod, rows, data="logits"), blank
+
+
+def _checked_labels(labels: ArrayLike, classes: int, blank: int) -> Indices:
+    array = whole_numbers("labels", labels)
+    if array.ndim != 1:
+        raise ValueError(
+            f"labels must be 1-D, one sequence's after another, got shape {array.shape}"
+        )
+    bad = (array.view(np.uint64) >= classes) | (array == blank)
+    if bad.any():
+        index = bad.argmax()
+        raise ValueError(
+            f"labels must be classes from 0 to {classes - 1} other than the blank, {blank}, "
+            f"got {array[index]} at index {index}"
+        )
+    return array
+
+
+def _ctc(
+    logits: ArrayLike,
+    lod: LoDLike,
+    labels: ArrayLike,
+    label_lod: LoDLike,
+    blank: int,
+    zero_infinity: bool,
+    with_grad: bool,
+) -> tuple[Array, Any]:
+    logits, lod, blank = _checked_logits(logits, lod, blank)
+    labels = _checked_labels(labels, logits.shape[1], blank)
+    label_lod = ragged_lod(label_lod, len(labels), "label_lod", "labels")
+    if len(label_lod) != len(lod):
+        raise ValueError(
+            f"label_lod must have a length for each of the {len(lod)} sequences of lod, "
+            f"got {len(label_lod)}"
+        )
+    zero_infinity = flag("zero_infinity", zero_infinity)
+
+    offsets, label_offsets = lod.offsets, label_lod.offsets
+    loss = np.empty(len(lod), logits.dtype)
+    grad = np.empty_like(logits) if with_grad else None
+    KERNELS[logits.dtype].ctc_loss(
+        logits, offsets, labels, label_offsets, blank, loss, grad, get_num_threads()
+    )
+    if logits.dtype == np.float32:
+        for n in (loss > _LARGEST_FLOAT32_LOSS).nonzero()[0]:
+            rows = slice(offsets[n], offsets[n + 1])
+            wide = logits[rows].astype(np.float64)
+            own_labels = labels[label_offsets[n] : label_offsets[n + 1]]
+            (wide_loss,), wide_grad = _ctc(wide, None, own_labels, None, blank, False, with_grad)
+            with np.errstate(all="ignore"):
+                loss[n] = wide_loss
+                if grad is not None:
+                    grad[rows] = wide_grad if loss[n] < np.inf else 0
+    if zero_infinity:
+        loss[loss == np.inf] = 0
+    return loss, grad
+
+
+def ctc_loss(
+    logits: ArrayLike,
+    lod: LoDLike,
+    labels: ArrayLike,
+    label_lod: LoDLike,
+    *,
+    blank: int = 0,
+    zero_infinity: bool = False,
+) -> Array:
+    """Minus the log-probability of each sequence's labels, summed over all their alignments.
+
+    `logits` is `(rows, classes)`, divided into sequences by `lod`. The log-softmax is applied here,
+    so log-probabilities serve as well, and `-inf` rules a class out. `labels` is 1-D, divided by
+    `label_lod`, and never holds `blank`.
+
+    Labels that no alignment can give have the loss `inf`, or 0 with `zero_infinity`. A row with
+    NaN, `+inf` or only `-inf` makes its sequence's loss NaN. Sequences never affect each other.
+    """
+    return _ctc(logits, lod, labels, label_lod, blank, zero_infinity, False)[0]
+
+
+def ctc_loss_and_grad(
+    logits: ArrayLike,
+    lod: LoDLike,
+    labels: ArrayLike,
+    label_lod: LoDLike,
+    *,
+    blank: int = 0,
+    zero_infinity: bool = False,
+) -> tuple[Array, Array]:
+    """`ctc_loss`, and the gradient of its sum with respect to `logits`.
+
+    A sequence with an infinite loss has a zero gradient, and one with a NaN loss a NaN gradient.
+    Working memory grows with a sequence's labels times the square root of its rows.
+    """
+    return _ctc(logits, lod, labels, label_lod, blank, zero_infinity, True)
+
+
+def ctc_greedy_decode(
+    logits: ArrayLike, lod: LoDLike = None, *, blank: int = 0
+) -> tuple[Indices, LoD]:
+    """The likeliest class of each row, with repeats merged and then blanks dropped.
+
+    Returns `labels` and `label_lod`, as `ctc_loss` takes them. Of equal logits the first wins, and
+    NaN counts as `+inf`.
+    """
+    logits, lod, blank = _checked_logits(logits, lod, blank)
+    best = np.empty(len(logits), np.int64)
+    KERNELS[logits.dtype].ctc_best_classes(logits, best, get_num_threads())
+    changes = np.ones(len(best) + 1, bool)
+    changes[1:-1] = best[1:] != best[:-1]
+    changes[lod.offsets] = True
+    (kept,) = (changes[:-1] & (best != blank)).nonzero()
+    return best[kept], LoD(np.diff(kept.searchsorted(lod.offsets)))

@@ -1,0 +1,135 @@
+"""log_softmax and its gradient."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._bfloat16 import from_bfloat16, is_bfloat16, is_uint16, to_bfloat16
+from .._checks import (
+    Array,
+    check_disjoint,
+    check_shape,
+    check_writable,
+    clean,
+    flag,
+    integer,
+    is_floating,
+    real_array,
+)
+from .._kernels import FLOAT32, KERNELS
+from .._threads import get_num_threads
+
+_FLOAT16 = np.dtype(np.float16)
+
+
+def _result_dtype(bfloat16: bool, **values: Any) -> np.dtype:
+    """A 16-bit type if all the floating inputs have it, and otherwise that of the computation."""
+    dtypes = []
+    for name, value in values.items():
+        dtype = real_array(name, value).dtype.newbyteorder("=")
+        if is_uint16(dtype) and not bfloat16:
+            raise TypeError(
+                f"{name} has dtype uint16, which is ambiguous: pass bfloat16=True if it holds "
+                f"bfloat16 bits, or convert it to a floating type"
+            )
+        if is_uint16(dtype) or (is_floating(dtype) and not isinstance(value, (list, tuple, float))):
+            dtypes.append(dtype)
+    in_bfloat16 = [is_uint16(dtype) or is_bfloat16(dtype) for dtype in dtypes]
+    if bfloat16 and not any(in_bfloat16):
+        got = " and ".join(str(np.asarray(value).dtype) for value in values.values())
+        raise TypeError(
+            f"with bfloat16=True, {' or '.join(values)} must be a uint16 or bfloat16 array, "
+            f"got {got}; to_bfloat16 converts numbers"
+        )
+    if dtypes and (all(in_bfloat16) or all(dtype == _FLOAT16 for dtype in dtypes)):
+        return dtypes[-1]
+    return np.dtype(np.float32 if dtypes and max(d.itemsize for d in dtypes) <= 4 else np.float64)
+
+
+def _as_result_dtype(name: str, value: Any, dtype: np.dtype) -> Array:
+    array = real_array(name, value)
+    if is_uint16(array.dtype) != is_uint16(dtype):
+        array = from_bfloat16(array) if is_uint16(array.dtype) else to_bfloat16(array)
+    return clean(name, array, dtype)
+
+
+def _check_out(out: Any, like: Array, **inputs: Any) -> None:
+    check_writable("out", out, like.dtype, like.shape)
+    for name, value in inputs.items():
+        if value is not out and not isinstance(value, (list, tuple)):
+            array = np.asarray(value)
+            if array.__array_interface__ != out.__array_interface__:
+                check_disjoint("out", out, **{name: array})
+
+
+def _run(x: Array, y: Array | None, axis: int, out: Array | None) -> Array:
+    shape = x.shape
+    rank = len(shape) or 1
+    if type(axis) is not int:
+        axis = integer("axis", axis)
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis must be from {-rank} to {rank - 1} for shape {shape}, got {axis}")
+    dtype = x.dtype
+    if out is None:
+        out = np.empty(shape, dtype)
+    if x.size:
+        kernels = KERNELS.get(dtype)
+        storage = 0
+        if kernels is None:
+            kernels = FLOAT32
+            storage = FLOAT32.AS_FLOAT16 if dtype == _FLOAT16 else FLOAT32.AS_BFLOAT16
+        kernels.log_softmax(x, y, out, shape, axis % rank, storage, get_num_threads())
+    return out
+
+
+def log_softmax(
+    x: ArrayLike, axis: int = -1, *, bfloat16: bool = False, out: Array | None = None
+) -> Array:
+    """`x - log(sum(exp(x), axis))`, without overflow, for `x` of any rank.
+
+    The result has the dtype of `x`; lists and integers give float64. float16 and bfloat16 are
+    computed in float32 and rounded to nearest even. bfloat16 is an `ml_dtypes.bfloat16` array or,
+    with `bfloat16=True`, its bits in a uint16 array.
+
+    `-inf` beside finite values stays `-inf`. A slice with NaN, `+inf` or only `-inf` gives NaN
+    throughout. `out` is a C-contiguous array to write into: `x` itself, or one apart from it.
+    """
+    if type(x) is np.ndarray and x.dtype in KERNELS and bfloat16 is False:
+        array = clean("x", x, x.dtype)
+    else:
+        array = _as_result_dtype("x", x, _result_dtype(flag("bfloat16", bfloat16), x=x))
+    if out is not None:
+        _check_out(out, array, x=x)
+    return _run(array, None, axis, out)
+
+
+def log_softmax_grad(
+    grad_out: ArrayLike,
+    y: ArrayLike,
+    axis: int = -1,
+    *,
+    bfloat16: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """The gradient for `x`, `grad_out - exp(y) * sum(grad_out, axis)`, where `y = log_softmax(x)`.
+
+    Dtypes are as in `log_softmax`; two different floating types give float32, or float64 if that is
+    one of them. `out` may be `grad_out` or `y`, or an array apart from both.
+    """
+    if (
+        type(grad_out) is np.ndarray
+        and type(y) is np.ndarray
+        and grad_out.dtype is y.dtype
+        and y.dtype in KERNELS
+        and bfloat16 is False
+    ):
+        upstream, result = clean("grad_out", grad_out, y.dtype), clean("y", y, y.dtype)
+    else:
+        dtype = _result_dtype(flag("bfloat16", bfloat16), grad_out=grad_out, y=y)
+        upstream = _as_result_dtype("grad_out", grad_out, dtype)
+        result = _as_result_dtype("y", y, dtype)
+    check_shape("grad_out", upstream, result.shape, "y.shape")
+    if out is not None:
+        _check_out(out, result, grad_out=grad_out, y=y)
+    return _run(upstream, result, axis, out)
