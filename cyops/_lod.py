@@ -32,13 +32,14 @@ def _one_level(name: str, value: ArrayLike) -> Indices:
     if numbers is None or numbers.shape[:-1] not in ((), (1,)):
         raise ValueError(f"{name} must have one level, like [2, 3] or [[2, 3]], got several")
     if numbers.ndim == 0:
-        raise TypeError(f"{name} must be a sequence, like [2, 3], got the single number {value}")
+        raise TypeError(f"{name} must be a sequence, like [2, 3], got the single number {numbers}")
     return numbers.reshape(-1)
 
 
 class LoD:
     """The lengths of sequences that lie one after another in the rows of an array. Immutable."""
 
+    __module__ = "cyops"  # pickles then name only what is public
     __slots__ = ("_layout", "_rows")
 
     def __init__(self, lengths: ArrayLike) -> None:
@@ -103,6 +104,12 @@ def as_lod(lod: LoD | ArrayLike, name: str = "lod") -> LoD:
 @lru_cache(maxsize=16)
 def _single_sequence(rows: int) -> LoD:
     return LoD([rows])
+
+
+@lru_cache(maxsize=16)
+def single_steps(batch: int) -> Layout:
+    """A row for each sequence."""
+    return padded_layout(1, batch, None, False)
 
 
 def ragged_lod(lod: LoDLike, rows: int, name: str = "lod", data: str = "x") -> LoD:

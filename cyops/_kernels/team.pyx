@@ -39,12 +39,16 @@ cdef inline Range share(Py_ssize_t count, Py_ssize_t part, Py_ssize_t parts) noe
     return Range(count * part // parts, count * (part + 1) // parts)
 
 
+cdef inline Range piece(Py_ssize_t count, Py_ssize_t size, Py_ssize_t number) noexcept nogil:
+    """One of the pieces of `size` that range(count) falls into; the last may be shorter."""
+    return Range(number * size, min(count, (number + 1) * size))
+
+
 cdef void run_tasks(Task task, void* job, Py_ssize_t count, int threads) noexcept nogil:
     """Runs `count` independent tasks. `thread` is below `threads` and may index a workspace."""
     cdef Py_ssize_t index
-    cdef uint64_t mode
+    cdef uint64_t mode = get_float_mode()
     if threads == 1 or count <= 1:  # a region costs 2 microseconds even when serial
-        mode = get_float_mode()
         set_float_mode(KERNEL_FLOAT_MODE)
         for index in range(count):
             task(job, index, 0)

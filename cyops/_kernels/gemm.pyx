@@ -1,0 +1,148 @@
+# The one matrix product: C = addend + A @ B.
+#
+# B comes in strips. Strip j holds columns [j * LANES, (j + 1) * LANES) as `depth` vectors in a row,
+# so a tile of any width can start at any strip. C and the addend have whole vectors in each row.
+#
+# Each element is summed in one order: ascending, in blocks of DEPTH_BLOCK. Its bits therefore do
+# not depend on the tile that holds it, on the other rows, or on how threads share the product.
+
+cdef enum:
+    TILE_ROWS = 4 + REGISTERS // 8  # 6 or 8
+    TILE_VECTORS = 8
+    DEPTH_BLOCK = 256
+
+cdef struct Product:
+    Rows c
+    Rows addend        # may be C; stride 0 repeats a bias; NULL data adds nothing
+    Rows a
+    Py_ssize_t a_step  # reals from A[i, k] to A[i, k + 1]
+    Rows b             # a strip for a row
+    Py_ssize_t rows
+    Py_ssize_t vectors
+    Py_ssize_t depth
+
+
+cdef inline int widest_tile(int rows) noexcept nogil:
+    """The registers hold rows x width sums, a row of B and an element of A."""
+    return TILE_VECTORS if rows == 1 else min(TILE_VECTORS, (REGISTERS - 1) // (rows + 1))
+
+
+cdef inline void tile(const Product* p, int rows, int vectors) noexcept nogil:
+    """The micro-kernel. `rows` and `vectors` are constants once inlined, so the loops unroll."""
+    if rows > TILE_ROWS or vectors > widest_tile(rows):
+        return
+    cdef vec sums[TILE_ROWS][TILE_VECTORS]
+    cdef vec b[TILE_VECTORS]
+    cdef vec a
+    cdef int i, j
+    cdef Py_ssize_t k
+    for i in range(rows):
+        for j in range(vectors):
+            sums[i][j] = splat(0)
+    for k in range(p.depth):
+        for j in range(vectors):
+            b[j] = load(row_at(p.b, j) + k * LANES)
+        for i in range(rows):
+            a = splat(row_at(p.a, i)[k * p.a_step])
+            for j in range(vectors):
+                sums[i][j] = madd(a, b[j], sums[i][j])
+    if p.addend.data != NULL:
+        for i in range(rows):
+            for j in range(vectors):
+                sums[i][j] = sums[i][j] + load(row_at(p.addend, i) + j * LANES)
+    for i in range(rows):
+        for j in range(vectors):
+            store(row_at(p.c, i) + j * LANES, sums[i][j])
+
+
+cdef inline void tile_of_height(const Product* p, int rows) noexcept nogil:
+    if p.vectors == 1:
+        tile(p, rows, 1)
+    elif p.vectors == 2:
+        tile(p, rows, 2)
+    elif p.vectors == 3:
+        tile(p, rows, 3)
+    elif p.vectors == 4:
+        tile(p, rows, 4)
+    elif p.vectors == 5:
+        tile(p, rows, 5)
+    elif p.vectors == 6:
+        tile(p, rows, 6)
+    elif p.vectors == 7:
+        tile(p, rows, 7)
+    else:
+        tile(p, rows, 8)
+
+
+cdef void any_tile(const Product* p) noexcept nogil:
+    if p.rows == 1:
+        tile_of_height(p, 1)
+    elif p.rows == 2:
+        tile_of_height(p, 2)
+    elif p.rows == 3:
+        tile_of_height(p, 3)
+    elif p.rows == 4:
+        tile_of_height(p, 4)
+    elif p.rows == 5:
+        tile_of_height(p, 5)
+    elif p.rows == 6:
+        tile_of_height(p, 6)
+    elif p.rows == 7:
+        tile_of_height(p, 7)
+    else:
+        tile_of_height(p, 8)
+
+
+cdef inline Range even_piece(Py_ssize_t index, Py_ssize_t size, Py_ssize_t extra) noexcept nogil:
+    """Consecutive pieces of `size`, the first `extra` of them one longer."""
+    cdef Py_ssize_t start = index * size + min(index, extra)
+    return Range(start, start + size + (index < extra))
+
+
+cdef void gemm(const Product* p, bint backwards) noexcept nogil:
+    """Tiles are of nearly equal size, so that no sliver is left at an edge.
+
+    `backwards` takes the strips from the last. A caller that alternates it finds the end of a B
+    that is too large for the cache still there.
+    """
+    if p.rows <= 0 or p.vectors <= 0:
+        return
+    cdef Py_ssize_t bands = ceil_div(p.rows, TILE_ROWS)
+    cdef Py_ssize_t panels = ceil_div(p.vectors, widest_tile(ceil_div(p.rows, bands)))
+    cdef Py_ssize_t block, band, panel, k
+    cdef Range rows, strips
+    cdef Rows addend = p.addend
+    cdef Product part = p[0]
+    for block in range(max(1, ceil_div(p.depth, DEPTH_BLOCK))):
+        k = block * DEPTH_BLOCK
+        part.depth = min(p.depth - k, <Py_ssize_t>DEPTH_BLOCK)
+        part.addend.stride = addend.stride
+        for panel in range(panels):
+            strips = even_piece(
+                panels - 1 - panel if backwards else panel, p.vectors // panels, p.vectors % panels
+            )
+            part.vectors = strips.stop - strips.start
+            part.b.data = row_at(p.b, strips.start) + k * LANES
+            for band in range(bands):
+                rows = even_piece(band, p.rows // bands, p.rows % bands)
+                part.rows = rows.stop - rows.start
+                part.a.data = row_at(p.a, rows.start) + k * p.a_step
+                part.c.data = row_at(p.c, rows.start) + strips.start * LANES
+                if addend.data != NULL:
+                    part.addend.data = row_at(addend, rows.start) + strips.start * LANES
+                any_tile(&part)
+        addend = p.c
+
+
+cdef inline void multiply(
+    Rows c, Rows addend, Rows a, Rows b, Py_ssize_t rows, Range strips, Py_ssize_t depth,
+    bint backwards,
+) noexcept nogil:
+    """Some `strips` of the product, for a row-major A."""
+    c.data += strips.start * LANES
+    if addend.data != NULL:
+        addend.data += strips.start * LANES
+    cdef Product product = Product(
+        c, addend, a, 1, rows_from(b, strips.start, 1), rows, strips.stop - strips.start, depth
+    )
+    gemm(&product, backwards)

@@ -1,0 +1,106 @@
+# Weights in the GEMM's strips. Foreign gate orders and memory layouts end here.
+#
+# A block is LANES hidden units. Packed outputs run block by block, and gate by gate within a block,
+# so all that a unit needs lies together and threads can share a matrix by blocks. The last block is
+# filled out with zeros.
+
+cdef struct Matrix:
+    # The caller's (outputs, depth) array; gate g owns `units` rows from gate_rows[g].
+    const real* source
+    Py_ssize_t output_stride
+    Py_ssize_t depth_stride
+    Py_ssize_t gate_rows[4]
+    int gates  # 0 where a cell has no such matrix
+    Py_ssize_t units
+    Py_ssize_t depth
+    Rows strips  # for outputs = inputs @ source.T
+    Rows bias    # one packed row; NULL data for none
+
+
+cdef inline Py_ssize_t strip_count(const Matrix* matrix) noexcept nogil:
+    return matrix.gates * ceil_div(matrix.units, LANES)
+
+
+cdef inline Range strips_of(const Matrix* matrix, Range blocks) noexcept nogil:
+    return Range(blocks.start * matrix.gates, blocks.stop * matrix.gates)
+
+
+cdef inline Range source_rows(const Matrix* matrix, Py_ssize_t strip) noexcept nogil:
+    """The rows of the source that a strip's lanes hold."""
+    cdef Py_ssize_t unit = strip // matrix.gates * LANES
+    cdef Py_ssize_t first = matrix.gate_rows[strip % matrix.gates] + unit
+    return Range(first, first + min(<Py_ssize_t>LANES, matrix.units - unit))
+
+
+cdef inline vec load_lanes(const real* source, Py_ssize_t count) noexcept nogil:
+    return load(source) if count >= LANES else load_part(source, count, splat(0))
+
+
+cdef void fill_strip(
+    real* strip, const real* source, Py_ssize_t lanes, Py_ssize_t lane_stride, Py_ssize_t depth,
+    Py_ssize_t depth_stride,
+) noexcept nogil:
+    """strip[k, lane] = source[k * depth_stride + lane * lane_stride]; one stride must be 1."""
+    cdef vec block[LANES]
+    cdef Py_ssize_t k, i, square
+    if lane_stride == 1:
+        for k in range(depth):
+            store(strip + k * LANES, load_lanes(source + k * depth_stride, lanes))
+        return
+    for square in range(ceil_div(depth, LANES)):
+        k = square * LANES
+        for i in range(LANES):
+            block[i] = splat(0)
+            if i < lanes:
+                block[i] = load_lanes(source + i * lane_stride + k, depth - k)
+        transpose(block)
+        for i in range(LANES):
+            if k + i < depth:
+                store(strip + (k + i) * LANES, block[i])
+
+
+cdef void pack_strip(void* job, Py_ssize_t strip, int _thread) noexcept nogil:
+    cdef const Matrix* matrix = <Matrix*>job
+    cdef Range rows = source_rows(matrix, strip)
+    fill_strip(
+        row_at(matrix.strips, strip), matrix.source + rows.start * matrix.output_stride,
+        rows.stop - rows.start, matrix.output_stride, matrix.depth, matrix.depth_stride,
+    )
+
+
+cdef void pack_matrix(Matrix* matrix, int threads) noexcept nogil:
+    cdef Py_ssize_t strips = strip_count(matrix)
+    run_tasks(pack_strip, matrix, strips, useful_threads(threads, 16.0 * strips * matrix.depth))
+
+
+cdef void pack_bias(Matrix* matrix, const real* bias, const real* other_bias) noexcept nogil:
+    """Packs a bias, or the sum of two, laid out like the source's rows."""
+    cdef Py_ssize_t strip
+    cdef Range rows
+    cdef vec total
+    for strip in range(strip_count(matrix)):
+        rows = source_rows(matrix, strip)
+        total = load_lanes(bias + rows.start, rows.stop - rows.start)
+        if other_bias != NULL:
+            total = total + load_lanes(other_bias + rows.start, rows.stop - rows.start)
+        store(matrix.bias.data + strip * LANES, total)
+
+
+cdef void pack_transposed(const Matrix* matrix, Rows target, Range strips) noexcept nogil:
+    """Some strips for the backward product, packed outputs @ source."""
+    cdef Py_ssize_t output_strip, strip, count
+    cdef Range rows
+    cdef real* block
+    for output_strip in range(strip_count(matrix)):
+        rows = source_rows(matrix, output_strip)
+        for strip in range(strips.start, strips.stop):
+            block = row_at(target, strip) + output_strip * LANES * LANES
+            fill_strip(
+                block,
+                matrix.source + rows.start * matrix.output_stride
+                + strip * LANES * matrix.depth_stride,
+                min(<Py_ssize_t>LANES, matrix.depth - strip * LANES), matrix.depth_stride,
+                rows.stop - rows.start, matrix.output_stride,
+            )
+            for count in range(rows.stop - rows.start, LANES):
+                store(block + count * LANES, splat(0))

@@ -1,0 +1,186 @@
+"""A stack of packed cells. Every recurrent operator and layer runs on it, once checked."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._checks import Array
+from ._kernels import KERNELS
+from ._lod import Indices, Layout
+from ._threads import get_num_threads
+
+Activation = tuple[str, float, float]  # name, alpha, beta
+SIGMOID: Activation = ("sigmoid", 0.0, 0.0)
+TANH: Activation = ("tanh", 0.0, 0.0)
+NONLINEARITIES = ("tanh", "relu", "identity")  # of an Elman cell
+
+
+class Formula(NamedTuple):
+    """The maths of one direction; `PackedCell` describes the fields."""
+
+    kind: str  # "elman", "lstm", "gru_reset_after" or "gru_reset_before"
+    gate_order: tuple[int, ...]
+    activations: tuple[Activation, Activation, Activation]
+    clip: float = math.inf
+    reverse: bool = False
+    update_keeps_state: bool = True
+
+
+class CellWeights(NamedTuple):
+    """One direction of one layer, or its gradient, in PyTorch's shapes. Both biases or neither."""
+
+    weight_ih: Array
+    weight_hh: Array
+    bias_ih: Array | None = None
+    bias_hh: Array | None = None
+    weight_hr: Array | None = None
+    weight_peephole: Array | None = None
+
+
+class Tape(NamedTuple):
+    """What the backward pass needs. It only reads this, so it can run more than once."""
+
+    schedule: Any
+    has_padding: bool
+    inputs: list[Array]  # of each layer, as rows
+    records: list[Any]
+
+
+def _as_rows(array: Array) -> Array:
+    return array.reshape(array.shape[0] * array.shape[1], array.shape[2])
+
+
+class Stack:
+    """Layers of one or two directions, packed once and then immutable.
+
+    All arrays are C-contiguous, aligned and of the weights' dtype. `x` is 2-D or 3-D. The states
+    `h` and `c` (None unless LSTM) are (cells, sequences, size), and are updated in place.
+    """
+
+    def __init__(self, directions: Sequence[Formula], weights: Sequence[CellWeights]) -> None:
+        """`weights` runs layer by layer, then by direction, and must not change afterwards."""
+        self.weights = weights
+        self.dtype = weights[0].weight_ih.dtype
+        self._kernels = KERNELS[self.dtype]
+        self._directions = count = len(directions)
+        self.width = count * weights[0].weight_hh.shape[1]
+        threads = get_num_threads()
+        cells = [
+            self._kernels.PackedCell(*directions[k % count], *cell, threads)
+            for k, cell in enumerate(weights)
+        ]
+        self._layers = [(k, tuple(cells[k : k + count])) for k in range(0, len(cells), count)]
+
+    def schedule(self, layout: Layout, slots: Indices | None = None) -> Any:
+        """`slots` gives each sequence's row in the states, if not its own number."""
+        lengths, starts, stride, _, step_rows = layout
+        return self._kernels.Schedule(lengths, starts, stride, step_rows, slots)
+
+    def forward(
+        self,
+        x: Array,
+        schedule: Any,
+        has_padding: bool,
+        h: Array,
+        c: Array | None,
+        trace: Array | None = None,
+    ) -> Array:
+        """The output. `trace`, (cells, rows, units), gets an LSTM's c or an Elman cell's h."""
+        y = (np.zeros if has_padding else np.empty)((*x.shape[:-1], self.width), self.dtype)
+        source, target = (x, y) if x.ndim == 2 else (_as_rows(x), _as_rows(y))
+        spare = target  # a one-way layer works in place
+        if self._directions == 2 and len(self._layers) > 1:
+            spare = np.empty_like(target)
+            if len(self._layers) % 2 == 0:
+                target, spare = spare, target
+        threads = get_num_threads()
+        for first, cells in self._layers:
+            self._kernels.run_forward(
+                cells, schedule, source, target, h, c, trace, first, False, threads
+            )
+            source, target, spare = target, spare, target
+        return y
+
+    def forward_with_tape(
+        self, x: Array, layout: Layout, h: Array, c: Array | None
+    ) -> tuple[Array, Tape]:
+        """As `forward`. The tape refers to `x`, which must not change, but not to the results."""
+        tape = Tape(self.schedule(layout), layout.has_padding, [], [])
+        rows = x if x.ndim == 2 else _as_rows(x)
+        threads = get_num_threads()
+        for first, cells in self._layers:
+            y = (np.zeros if layout.has_padding else np.empty)((len(rows), self.width), self.dtype)
+            tape.inputs.append(rows)
+            tape.records.append(
+                self._kernels.run_forward(
+                    cells, tape.schedule, rows, y, h, c, None, first, True, threads
+                )
+            )
+            rows = y
+        return rows.reshape(*x.shape[:-1], self.width), tape
+
+    def elman_tape(self, inputs: list[Array], layout: Layout, h: Array, trace: Array) -> Tape:
+        """The tape of a finished run, from each layer's 3-D input, the initial h and the trace."""
+        schedule = self.schedule(layout)
+        records = [
+            self._kernels.elman_tape(cells, schedule, h, trace, first)
+            for first, cells in self._layers
+        ]
+        return Tape(schedule, layout.has_padding, [_as_rows(x) for x in inputs], records)
+
+    def backward(
+        self,
+        tape: Tape,
+        grad_y: Array,
+        grad_h: Array,
+        grad_c: Array | None,
+        grad_trace: Array | None = None,
+        *,
+        need_x: bool = True,
+        need_weights: bool = True,
+    ) -> tuple[Any, list[CellWeights]]:
+        """The gradients of x (None unless needed) and of the weights (empty unless needed).
+
+        `grad_h` and `grad_c` come in for the final state and leave for the initial one.
+        """
+        upstream: Array | None = grad_y if grad_y.ndim == 2 else _as_rows(grad_y)
+        grad_weights: list[CellWeights] = []
+        threads = get_num_threads()
+        layers = list(zip(self._layers, tape.inputs, tape.records, strict=True))
+        for (first, cells), x, records in reversed(layers):
+            weights = self.weights[first : first + len(cells)]
+            allocate = np.zeros if tape.has_padding else np.empty
+            parts = [allocate(x.shape, self.dtype) if need_x or first else None for _ in cells]
+            padded = [
+                [self._new_gradient(w, tape.schedule.rows) if need_weights else None for w in cell]
+                for cell in weights
+            ]
+            self._kernels.run_backward(
+                cells, tape.schedule, records, x, upstream, grad_trace, grad_h, grad_c, first,
+                parts, padded, threads,
+            )  # fmt: skip
+            upstream = parts[0]
+            if upstream is not None and len(parts) == 2:
+                self._kernels.add_rows(upstream, parts[1], threads)
+            if need_weights:
+                grad_weights[:0] = map(_trimmed, padded, weights)
+        if upstream is not None:
+            upstream = upstream.reshape(*grad_y.shape[:-1], upstream.shape[1])
+        return upstream, grad_weights
+
+    def _new_gradient(self, weight: Array | None, rows: int) -> Array | None:
+        if weight is None:
+            return None
+        if weight.ndim == 1:
+            return np.zeros_like(weight)
+        shape = (len(weight), self._kernels.padded_width(weight.shape[1]))
+        return (np.empty if rows else np.zeros)(shape, self.dtype)
+
+
+def _trimmed(padded: Sequence[Any], weights: CellWeights) -> CellWeights:
+    return CellWeights._make(
+        None if weight is None else np.ascontiguousarray(gradient[..., : weight.shape[-1]])
+        for gradient, weight in zip(padded, weights, strict=True)
+    )
