@@ -102,3 +102,18 @@ AWKWARD = {
     "unaligned": _unaligned,
     "byte-swapped": lambda array: array.astype(array.dtype.newbyteorder()),
 }
+
+
+def assert_all_close(got, want, tolerance=None):
+    for a, b in zip(leaves(got), leaves(want), strict=True):
+        assert_close(a, b, tolerance)
+
+
+def assert_gradients(call, upstream, inputs, gradients):
+    """`gradients` are those of sum(call() * upstream) with respect to the float64 `inputs`."""
+
+    def loss():
+        return sum(np.vdot(a, b) for a, b in zip(leaves(call()), leaves(upstream), strict=True))
+
+    for array, gradient in zip(leaves(inputs), leaves(gradients), strict=True):
+        assert_close(gradient, finite_differences(loss, array), 1e-7)

@@ -1,0 +1,67 @@
+"""Paddle's reshape. It moves no data of its own, so it needs no kernel."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._checks import Array, any_array, flag, whole_numbers
+
+
+def _resolve(requested: list[int], old: tuple[int, ...]) -> list[int]:
+    """Replaces each 0 by the old extent at its position, and a -1 by what is left."""
+    if min(requested, default=0) < -1 or requested.count(-1) > 1:
+        raise ValueError(f"shape may have one -1 and no other negative extent, got {requested}")
+    if 0 in requested[len(old) :]:
+        raise ValueError(
+            f"shape may have a 0 only within the {len(old)} axes of x, got {requested}"
+        )
+    shape = [extent or old[axis] for axis, extent in enumerate(requested)]
+    size, known = math.prod(old), abs(math.prod(shape))
+    if -1 in shape:
+        if known == 0:
+            raise ValueError(f"shape cannot infer a -1 beside an empty axis, got {requested}")
+        shape[shape.index(-1)] = size // known
+    if math.prod(shape) != size:
+        raise ValueError(f"shape must hold the {size} elements of x {old}, got {requested}")
+    return shape
+
+
+def _reshaped(name: str, array: Array, shape: list[int], inplace: bool) -> Array:
+    if not flag("inplace", inplace):
+        return array.copy().reshape(shape)
+    view = array.reshape(shape)
+    if view.size and not np.may_share_memory(view, array):
+        raise ValueError(
+            f"{name} must be viewable as {tuple(shape)} for inplace=True, "
+            f"got shape {array.shape} with strides {array.strides}"
+        )
+    return view
+
+
+def _array(name: str, value: ArrayLike, inplace: bool) -> Array:
+    if isinstance(value, (list, tuple)) and flag("inplace", inplace):
+        raise TypeError(f"{name} must be an array for inplace=True, got {type(value).__name__}")
+    return any_array(name, value)
+
+
+def reshape(x: ArrayLike, shape: ArrayLike, *, inplace: bool = False) -> Array:
+    """A copy of `x` in a new shape, or with `inplace` a view. Any dtype.
+
+    `shape` is integers or an integer array, read flat. A 0 keeps the extent of `x` at that position
+    and one -1 is inferred.
+    """
+    x = _array("x", x, inplace)
+    requested = whole_numbers("shape", shape).reshape(-1).tolist()
+    return _reshaped("x", x, _resolve(requested, x.shape), inplace)
+
+
+def reshape_grad(grad_out: ArrayLike, x_shape: ArrayLike, *, inplace: bool = False) -> Array:
+    """`grad_out` in the shape of `x`. Here a 0 is an empty axis, and -1 is not allowed."""
+    grad_out = _array("grad_out", grad_out, inplace)
+    shape = whole_numbers("x_shape", x_shape).reshape(-1).tolist()
+    if min(shape, default=0) < 0 or math.prod(shape) != grad_out.size:
+        raise ValueError(
+            f"x_shape must be a shape with the {grad_out.size} elements of grad_out, got {shape}"
+        )
+    return _reshaped("grad_out", grad_out, shape, inplace)
