@@ -4,15 +4,23 @@ __version__ = "0.1.0"
 
 from ._bfloat16 import from_bfloat16, to_bfloat16
 from ._config import show_config
+from ._layers.kinds import GRU, LSTM, RNN
 from ._lod import LoD
 from ._ops.ctc import ctc_greedy_decode, ctc_loss, ctc_loss_and_grad
+from ._ops.fusion_gru import fusion_gru, fusion_gru_grad
+from ._ops.fusion_lstm import fusion_lstm, fusion_lstm_grad
 from ._ops.log_softmax import log_softmax, log_softmax_grad
+from ._ops.reshape import reshape, reshape_grad
+from ._ops.rnn import rnn, rnn_grad
 from ._ops.row_conv import row_conv, row_conv_grad
 from ._ragged import pack, pad, unpack, unpad
 from ._row_conv_stream import RowConvStream
 from ._threads import get_num_threads, set_num_threads
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "LoD",
     "RowConvStream",
     "__version__",
@@ -20,11 +28,19 @@ __all__ = [
     "ctc_loss",
     "ctc_loss_and_grad",
     "from_bfloat16",
+    "fusion_gru",
+    "fusion_gru_grad",
+    "fusion_lstm",
+    "fusion_lstm_grad",
     "get_num_threads",
     "log_softmax",
     "log_softmax_grad",
     "pack",
     "pad",
+    "reshape",
+    "reshape_grad",
+    "rnn",
+    "rnn_grad",
     "row_conv",
     "row_conv_grad",
     "set_num_threads",

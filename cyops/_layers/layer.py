@@ -1,0 +1,192 @@
+"""What LSTM, GRU and RNN have in common: running, stepping, gradients and weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._checks import (
+    Array,
+    check_disjoint,
+    check_writable,
+    clean,
+    integer,
+    shaped,
+    whole_numbers,
+)
+from .._lod import Indices, Layout, LoDLike, layout_of, single_steps
+from .._recurrence import Stack
+from .spec import Spec, make_spec
+from .weights import copy_to_cells, name_cells, random_weights
+
+State = Any  # an array (layers * directions, batch, size), or a pair (h, c) of them for an LSTM
+LayerT = TypeVar("LayerT", bound="Layer")
+
+_STATE_AXES = "(layers * directions, batch, size)"
+
+
+class LayerGradients(NamedTuple):
+    x: Array
+    state: State
+    weights: dict[str, Array]
+
+
+def _checked_streams(streams: ArrayLike, rows: int, count: int) -> Indices:
+    slots = whole_numbers("streams", streams)
+    if slots.shape != (rows,):
+        raise ValueError(
+            f"streams must have an index for each of x's {rows} rows, got {slots.shape}"
+        )
+    indices = slots.tolist()
+    if indices and not 0 <= min(indices) <= max(indices) < count:
+        raise ValueError(f"streams must index the state's {count} streams from 0, got {slots}")
+    if len(set(indices)) < rows:
+        raise ValueError(f"streams must not repeat an index, got {slots}")
+    return slots
+
+
+class Layer:
+    """Packed weights and no sequence state, so any number of threads can share a layer."""
+
+    _kind: ClassVar[str]
+
+    def _start(self, spec: Spec, weights: Mapping[str, Any] | None, rng: Any = None) -> None:
+        self._spec = spec
+        self._formulas = spec.formulas()
+        self._cell_count = spec.num_layers * spec.directions
+        self._output_size = spec.output_size
+        self.load_state_dict(random_weights(spec, rng) if weights is None else weights)
+
+    @classmethod
+    def _from_weights(
+        cls: type[LayerT], config: Mapping[str, Any], weights: Mapping[str, Any]
+    ) -> LayerT:
+        layer = cls.__new__(cls)
+        layer._start(make_spec(cls._kind, **config), weights)
+        return layer
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The constructor's arguments: `type(layer)(**layer.config)` has the same maths."""
+        return self._spec.config()
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the weights, in PyTorch's names, shapes and gate order."""
+        weights = name_cells(self._spec, self._stack.weights)
+        return {name: array.copy() for name, array in weights.items()}
+
+    def load_state_dict(self, mapping: Mapping[str, Any]) -> None:
+        """Replaces all the weights by copies of these. Calls under way finish with the old ones."""
+        self._stack = Stack(self._formulas, copy_to_cells(self._spec, mapping))
+
+    def zero_state(self, batch: int) -> State:
+        """The state before the first step of `batch` sequences or streams."""
+        h, c = self._copy_state("state", None, integer("batch", batch, minimum=0))
+        return h if c is None else (h, c)
+
+    def __call__(
+        self, x: ArrayLike, lod: LoDLike = None, state: State = None, *, batch_first: bool = False
+    ) -> tuple[Array, State]:
+        """The output, in the form of `x`, and each sequence's final state."""
+        stack = self._stack
+        x, layout = self._sequences(x, lod, batch_first)
+        h, c = self._copy_state("state", state, len(layout.lengths))
+        y = stack.forward(x, stack.schedule(layout), layout.has_padding, h, c)
+        return y, h if c is None else (h, c)
+
+    def step(self, x: ArrayLike, state: State, *, streams: ArrayLike | None = None) -> Array:
+        """The output for one frame of each stream, `x` (streams, features). Updates `state`.
+
+        `streams` gives each row's index in `state`, whose other streams are left as they are.
+        """
+        spec, stack = self._spec, self._stack
+        if spec.bidirectional or spec.reverse:
+            direction = "bidirectional" if spec.bidirectional else "reverse"
+            raise ValueError(f"step needs a layer that runs forwards only, got a {direction} one")
+        x = clean("x", x, spec.dtype)
+        if x.ndim != 2 or x.shape[1] != spec.input_size:
+            raise ValueError(f"x must have shape (streams, {spec.input_size}), got {x.shape}")
+        h, c = self._pair("state", state)
+        count, slots = len(x), None
+        if streams is not None and getattr(h, "ndim", 0) == 3:
+            count = h.shape[1]
+            slots = _checked_streams(streams, len(x), count)
+        h_name = "state[0]" if spec.kind == "LSTM" else "state"
+        check_writable(h_name, h, spec.dtype, (spec.num_layers, count, self._output_size))
+        if spec.kind == "LSTM":
+            check_writable("state[1]", c, spec.dtype, (spec.num_layers, count, spec.hidden_size))
+            check_disjoint("state[1]", c, x=x, **{h_name: h})
+        check_disjoint(h_name, h, x=x)
+        return stack.forward(x, stack.schedule(single_steps(len(x)), slots), False, h, c)
+
+    def vjp(
+        self, x: ArrayLike, lod: LoDLike = None, state: State = None, *, batch_first: bool = False
+    ) -> tuple[Array, State, Callable[..., LayerGradients]]:
+        """As a call, and also `backward(grad_y, grad_state=None)`, which gives the gradients.
+
+        `backward` holds its own copy of all that it needs, and may be called more than once. A
+        gradient given as None counts as zero.
+        """
+        stack = self._stack
+        x, layout = self._sequences(x, lod, batch_first)
+        batch = len(layout.lengths)
+        h, c = self._copy_state("state", state, batch)
+        y, tape = stack.forward_with_tape(x.copy(), layout, h, c)
+        shape = y.shape
+
+        def backward(grad_y: ArrayLike | None, grad_state: State = None) -> LayerGradients:
+            if grad_y is None:
+                grad_y = np.zeros(shape, stack.dtype)
+            grad_y = shaped("grad_y", grad_y, stack.dtype, shape, "that of y")
+            grad_h, grad_c = self._copy_state("grad_state", grad_state, batch)
+            grad_x, cells = stack.backward(tape, grad_y, grad_h, grad_c)
+            grad_state = grad_h if grad_c is None else (grad_h, grad_c)
+            return LayerGradients(grad_x, grad_state, name_cells(self._spec, cells))
+
+        return y, h if c is None else (h, c), backward
+
+    def _sequences(self, x: ArrayLike, lod: LoDLike, batch_first: bool) -> tuple[Array, Layout]:
+        x = clean("x", x, self._spec.dtype)
+        shape = x.shape
+        layout = layout_of(shape, lod, batch_first)
+        if shape[-1] != self._spec.input_size:
+            raise ValueError(f"x must have {self._spec.input_size} features, got shape {shape}")
+        return x, layout
+
+    def _pair(self, name: str, state: State) -> tuple[Any, Any]:
+        if self._kind != "LSTM":
+            return state, None
+        if not isinstance(state, (tuple, list)):
+            raise TypeError(f"{name} must be a pair (h, c), got {type(state).__name__}")
+        if len(state) != 2:
+            raise ValueError(f"{name} must be a pair (h, c), got {len(state)} items")
+        return state[0], state[1]
+
+    def _copy_state(self, name: str, state: State, batch: int) -> tuple[Array, Array | None]:
+        """h and c for the stack to update; zeros for None."""
+        spec = self._spec
+
+        def copy(part: Any, suffix: str, size: int) -> Array:
+            shape = (self._cell_count, batch, size)
+            if part is None:
+                return np.zeros(shape, spec.dtype)
+            return shaped(name + suffix, part, spec.dtype, shape, _STATE_AXES).copy()
+
+        if self._kind != "LSTM":
+            return copy(state, "", spec.hidden_size), None
+        h, c = (None, None) if state is None else self._pair(name, state)
+        return copy(h, "[0]", self._output_size), copy(c, "[1]", spec.hidden_size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"config": self.config, "weights": name_cells(self._spec, self._stack.weights)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._start(make_spec(self._kind, **state["config"]), state["weights"])
+
+    def __repr__(self) -> str:
+        usual = make_spec(self._kind, 1, 1).config()
+        config = self.config
+        sizes = [str(config.pop(name)) for name in ("input_size", "hidden_size")]
+        options = [f"{name}={value!r}" for name, value in config.items() if value != usual[name]]
+        return f"{type(self).__name__}({', '.join(sizes + options)})"

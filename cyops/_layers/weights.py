@@ -1,0 +1,65 @@
+"""Weights between their two forms: a mapping with PyTorch's names, and a list of cells."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._checks import Array, check_shape, real_array
+from .._recurrence import CellWeights
+from .spec import Spec
+
+
+def random_weights(spec: Spec, rng: Any) -> dict[str, Array]:
+    """Uniform within 1 / sqrt(hidden_size), as in PyTorch."""
+    try:
+        generator = np.random.default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"rng must be a seed or a Generator, got {rng!r}") from error
+    count = spec.weight_count()
+    if count >= 2**59:
+        raise MemoryError(f"cannot allocate {count} weights")
+    bound = spec.hidden_size**-0.5
+    values = generator.uniform(-bound, bound, count)  # all at once, so that too many fail at once
+    weights = {}
+    for name, shape in spec.weight_shapes().items():
+        weights[name], values = (
+            values[: math.prod(shape)].reshape(shape),
+            values[math.prod(shape) :],
+        )
+    return weights
+
+
+def copy_to_cells(spec: Spec, mapping: Mapping[str, Any]) -> list[CellWeights]:
+    """Checked copies, in the layer's dtype."""
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"the weights must be a mapping of names, got {type(mapping).__name__}")
+    if len(mapping) < spec.num_layers > 1:  # before listing the names of an absurd number
+        raise ValueError(f"the weights must cover {spec.num_layers} layers, got {list(mapping)}")
+    shapes = spec.weight_shapes()
+    if shapes.keys() != set(mapping):
+        missing = [name for name in shapes if name not in mapping]
+        surplus = [name for name in mapping if name not in shapes]
+        raise ValueError(f"the weights must match the layer: missing {missing}, surplus {surplus}")
+
+    def copy(name: str) -> Array | None:
+        if name not in shapes:
+            return None
+        array = real_array(name, mapping[name])
+        check_shape(name, array, shapes[name])
+        return array.astype(spec.dtype, order="C")
+
+    return [
+        CellWeights._make(copy(field + suffix) for field in CellWeights._fields)
+        for _, suffix in spec.cells()
+    ]
+
+
+def name_cells(spec: Spec, cells: Iterable[CellWeights]) -> dict[str, Array]:
+    return {
+        field + suffix: array
+        for (_, suffix), cell in zip(spec.cells(), cells, strict=True)
+        for field, array in zip(CellWeights._fields, cell, strict=True)
+        if array is not None
+    }
