@@ -1,3 +1,6 @@
+import itertools
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -36,6 +39,14 @@ def both(x, grad_out, axis=-1, **options):
     return y, log_softmax_grad(grad_out, y, axis, **options)
 
 
+def assert_matches_twin(x, grad_out, axis, tolerance=None):
+    y, grad_x = both(x, grad_out, axis)
+    assert y.dtype == grad_x.dtype == x.dtype
+    assert_close(y, twin(x, axis), tolerance)
+    assert_close(grad_x, twin_grad(grad_out, y, axis), tolerance)
+    return y, grad_x
+
+
 @recorded("log_softmax")
 def test_recorded(case, attrs):
     axis = attrs["axis"]
@@ -52,9 +63,15 @@ def test_every_small_size(rng, dtype):
     for size in [*range(1, 100), 255, 256, 257, 511, 512, 513, 2049]:
         x, grad_out = (3 * rng.standard_normal((2, 19, size))).astype(dtype)
         for axis in (0, 1):
-            y, grad_x = both(x, grad_out, axis)
-            assert_close(y, twin(x, axis))
-            assert_close(grad_x, twin_grad(grad_out, y, axis))
+            assert_matches_twin(x, grad_out, axis)
+
+
+@pytest.mark.parametrize("dtype", FULL)
+def test_long_axis_before_a_short_one(rng, dtype):
+    for count, inner in itertools.product([15, 16, 31, 127, 128, 1037], range(2, 18)):
+        x, grad_out = (3 * rng.standard_normal((2, 2, count, inner)) - 50).astype(dtype)
+        x[0, -1, 0], x[1, 0, -1], x[1, 1, 0] = nan, -inf, 200
+        assert_matches_twin(x, grad_out, 1)
 
 
 @given(
@@ -66,11 +83,8 @@ def test_every_small_size(rng, dtype):
 def test_any_shape_and_layout(shape, axis, dtype, layout):
     x, grad_out = np.random.default_rng(shape).standard_normal((2, *shape)).astype(dtype)
     axis %= len(shape)
-    y, grad_x = both(x, grad_out, axis)
     tolerance = 2**-11 + 2e-5 if dtype is np.float16 else None
-    assert y.dtype == grad_x.dtype == dtype
-    assert_close(y, twin(x, axis), tolerance)
-    assert_close(grad_x, twin_grad(grad_out, y, axis), tolerance)
+    y, grad_x = assert_matches_twin(x, grad_out, axis, tolerance)
     hold = AWKWARD[layout]
     assert_same_bits(log_softmax(hold(x), axis - len(shape)), y)
     assert_same_bits(log_softmax_grad(hold(grad_out), hold(y), axis), grad_x)
@@ -141,6 +155,16 @@ def test_long_slices_stay_accurate(shape):
     y, grad_x = both(x, x, 0)
     assert_close(y, twin(x, 0), 2e-7)
     assert_close(grad_x, twin_grad(x, y, 0), 1e-6)
+
+
+@pytest.mark.skipif(
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 15e9, reason="writes to 4.3 GB"
+)
+def test_more_than_2_to_the_31_elements():
+    x = np.zeros((2**22 + 1, 512), np.uint16)
+    x[-1] = to_bfloat16(np.arange(512) % 7)
+    want = log_softmax(x[-2:], bfloat16=True)
+    assert_same_bits(log_softmax(x, bfloat16=True, out=x)[-2:], want)
 
 
 @pytest.mark.parametrize("dtype", HALF)
@@ -250,10 +274,10 @@ def test_bad_input(call, error, message):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("shape", [(9000, 29), (37, 9001), (1, 2000, 150), (9, 100, 333)])
+@pytest.mark.parametrize("shape", [(9000, 29), (37, 9001), (1, 2000, 150), (9, 100, 333), (2, 50_000, 3)])
 def test_same_bits_on_any_threads_and_in_any_batch(rng, dtype, shape):
     x, grad_out = rng.standard_normal((2, *shape)).astype(dtype)
     assert_same_on_any_threads(lambda: both(x, grad_out, 1))
-    for part in (np.s_[-1:], np.s_[:7], np.s_[:, :, 5:8] if x.ndim == 3 else np.s_[3:]):
+    for part in (np.s_[-1:], np.s_[:7], np.s_[1:]):
         want = [result[part] for result in both(x, grad_out, 1)]
         assert_same_bits(both(x[part], grad_out[part], 1), want)

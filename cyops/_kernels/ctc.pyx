@@ -301,10 +301,10 @@ cdef void ctc_softmax_task(void* argument, Py_ssize_t index, int thread) noexcep
             peak = splat(job.peaks[row])
             if job.grad:
                 out = job.grad + row * count
-                job.totals[row] = softmax_total(SOFTMAX_KEPT, x, out, count, peak, group * count)
+                job.totals[row] = softmax_total(SOFTMAX_KEPT, x, out, count, peak)
             else:
                 out = <real*>x  # only prefetched
-                job.totals[row] = softmax_total(SOFTMAX_EXP, x, out, count, peak, group * count)
+                job.totals[row] = softmax_total(SOFTMAX_EXP, x, out, count, peak)
         for row in range(first, stop if job.grad else first):
             out = job.grad + row * count
             scale = splat(1 / job.totals[row])
@@ -346,7 +346,7 @@ def ctc_loss(
     cdef char* start = <char*>softmax_address(workspace)
     job.workspace = <CtcStates*>(start + -<size_t>start % sizeof(CtcStates))
     with nogil:
-        ctc_run_rows(ctc_softmax_task, &job, threads, 16)
+        ctc_run_rows(ctc_softmax_task, &job, threads, SOFTMAX_COST)
         run_tasks(ctc_sequence_task, &job, sequences, aligners)
 
 

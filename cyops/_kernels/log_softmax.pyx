@@ -7,9 +7,11 @@ from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.math cimport INFINITY
 
 cdef enum:
-    SOFTMAX_RUN = 32 * LANES  # elements of a row that are summed before moving to double
-    SOFTMAX_BAND = 8          # and the same for a column
+    SOFTMAX_RUN = 32          # vectors that are summed before moving to double
+    SOFTMAX_NARROW = 48       # rows up to this long are transposed
     SOFTMAX_STRIP = 256       # columns in a tile, at most
+    SOFTMAX_COST = 20         # vector operations for each vector of input
+    SOFTMAX_LONG = 1 << 19    # bytes in a row that does not stay in cache
     SOFTMAX_TASK = 16384      # elements in a task, unless one tile has more
     SOFTMAX_CACHED = 2048     # elements of short rows that go through each pass together
 
@@ -55,36 +57,64 @@ cdef inline vec softmax_peak(const real* x, Py_ssize_t count) noexcept nogil:
     return max_lanes(peak)
 
 
-cdef inline vec softmax_term(
-    SoftmaxTerm kind, const real* x, real* out, Py_ssize_t left, vec peak
+cdef inline vec softmax_add_exp(vec total, vec x, vec* term) noexcept nogil:
+    """total + exp(x) for x <= 0. In float32 it is good to 2e-7 of the largest term, exp(0).
+
+    A sum needs no more, which saves a quarter of the work of vexp_nonpositive.
+    """
+    if REAL_BITS == 64:
+        term[0] = vexp_nonpositive(x)
+        return total + term[0]
+    x = vmax(splat(-EXPONENT_BIAS * M_LN2), x)
+    cdef vec rounded = madd(x, splat(M_LOG2E), splat(ROUNDER))
+    cdef vec r = madd(rounded - splat(ROUNDER), splat(-M_LN2), x)
+    cdef vec series = madd(splat(0.00829031473), r, splat(0.04189793))  # a minimax fit
+    series = madd(madd(series, r, splat(0.166676362)), r, splat(0.499991495))
+    series = madd(madd(series, r, splat(0.999999707)), r, splat(1))
+    term[0] = series * power_of_two(rounded)
+    return madd(series, power_of_two(rounded), total)
+
+
+cdef inline vec softmax_add(
+    SoftmaxTerm kind, vec total, const real* x, real* out, Py_ssize_t left, vec peak,
+    Py_ssize_t ahead,
 ) noexcept nogil:
+    """Adds one vector of terms. Meanwhile `out` and `x + ahead` come into cache for later."""
+    prefetch(x + ahead)
+    prefetch(out)
     if kind == SOFTMAX_PLAIN:
-        return softmax_load(x, left, 0)
-    cdef vec term = vexp_nonpositive(softmax_load(x, left, -INFINITY) - peak)
+        return total + softmax_load(x, left, 0)
+    cdef vec term
+    total = softmax_add_exp(total, softmax_load(x, left, -INFINITY) - peak, &term)
     if kind == SOFTMAX_KEPT:
         softmax_store(out, left, term)
-    return term
+    return total
+
+
+cdef inline Py_ssize_t softmax_group(Py_ssize_t count) noexcept nogil:
+    """Short rows take each pass in groups, which hides its latency and shares the logarithm."""
+    return max(1, min(<Py_ssize_t>LANES, SOFTMAX_CACHED // count))
 
 
 cdef inline real softmax_total(
-    SoftmaxTerm kind, const real* x, real* out, Py_ssize_t count, vec peak, Py_ssize_t ahead
+    SoftmaxTerm kind, const real* x, real* out, Py_ssize_t count, vec peak
 ) noexcept nogil:
-    """The sum of a row's terms. Meanwhile `out` and the row at `x + ahead` come into cache."""
+    """The sum of a row's terms."""
+    cdef Py_ssize_t ahead = softmax_group(count) * count
+    if count * sizeof(real) > SOFTMAX_LONG:  # what came into cache now would be gone when needed
+        ahead = 512  # enough to hide the latency of memory
+        out = out if kind == SOFTMAX_KEPT else <real*>x
     cdef double total = 0
     cdef Py_ssize_t i = 0, stop
     cdef vec run
     while i < count:
-        stop = min(i + SOFTMAX_RUN, count)
+        stop = min(i + SOFTMAX_RUN * LANES, count)
         run = splat(0)
         while i + LANES <= stop:
-            prefetch(x + ahead + i)
-            prefetch(out + i)
-            run = run + softmax_term(kind, x + i, out + i, LANES, peak)
+            run = softmax_add(kind, run, x + i, out + i, LANES, peak, ahead)
             i += LANES
         if i < stop:
-            prefetch(x + ahead + i)
-            prefetch(out + i)
-            run = run + softmax_term(kind, x + i, out + i, stop - i, peak)
+            run = softmax_add(kind, run, x + i, out + i, stop - i, peak, ahead)
             i = stop
         total += first_lane(sum_lanes(run))
     return total
@@ -102,9 +132,28 @@ cdef inline void softmax_finish(
         softmax_store(out + i, left, (v - peak) - total)
 
 
-cdef inline Py_ssize_t softmax_group(Py_ssize_t count) noexcept nogil:
-    """Short rows take each pass in groups, which hides its latency and shares the logarithm."""
-    return max(1, min(<Py_ssize_t>LANES, SOFTMAX_CACHED // count))
+cdef inline void softmax_narrow_totals(
+    bint backward, const real* x, Py_ssize_t rows, Py_ssize_t count, real* peaks, real* totals
+) noexcept nogil:
+    """Gives each row a lane, which spares the folds across lanes."""
+    cdef vec[SOFTMAX_NARROW] columns
+    cdef vec[LANES] block
+    cdef Py_ssize_t row, i
+    cdef vec peak = splat(-INFINITY), total = splat(0), term
+    for i from 0 <= i < count by LANES:
+        for row in range(LANES):
+            block[row] = load_part(
+                x + min(row, rows - 1) * count + i, min(count - i, <Py_ssize_t>LANES), splat(0)
+            )
+        transpose(block)
+        for row in range(LANES):
+            columns[i + row] = block[row]
+    for i in range(count):
+        peak = vmax(peak, columns[i])
+    for i in range(count):
+        total = total + columns[i] if backward else softmax_add_exp(total, columns[i] - peak, &term)
+    store(peaks, peak)
+    store(totals, total)
 
 
 cdef inline void softmax_rows(
@@ -114,16 +163,18 @@ cdef inline void softmax_rows(
     cdef real[LANES] peaks, totals
     cdef Py_ssize_t row, i, stop
     cdef vec peak, total
-    store(peaks, splat(0))
-    store(totals, splat(1))
-    if not backward:
-        for row in range(rows):
+    if count <= SOFTMAX_NARROW:
+        softmax_narrow_totals(backward, x, rows, count, peaks, totals)
+    else:
+        store(peaks, splat(0))
+        store(totals, splat(1))
+        for row in range(0 if backward else rows):
             peaks[row] = first_lane(softmax_peak(x + row * count, count))
-    for row in range(rows):
-        totals[row] = softmax_total(
-            SOFTMAX_PLAIN if backward else SOFTMAX_EXP,
-            x + row * count, out + row * count, count, splat(peaks[row]), rows * count,
-        )
+        for row in range(rows):
+            totals[row] = softmax_total(
+                SOFTMAX_PLAIN if backward else SOFTMAX_EXP,
+                x + row * count, out + row * count, count, splat(peaks[row]),
+            )
     if not backward:
         store(totals, vlog(load(totals)))
     for row in range(rows):
@@ -140,45 +191,78 @@ cdef inline void softmax_rows(
 
 cdef inline void softmax_columns(
     bint backward, const real* x, const real* y, real* out,
-    Py_ssize_t count, Py_ssize_t width, Py_ssize_t stride,
+    Py_ssize_t count, Py_ssize_t columns, Py_ssize_t stride, Py_ssize_t abreast,
 ) noexcept nogil:
-    """One tile, (count, width), whose rows are `stride` apart."""
+    """One tile, (count, columns), whose rows are `stride` apart.
+
+    To fill the vectors, `abreast` rows without gaps may be taken as one line.
+    """
     cdef real[SOFTMAX_STRIP] peaks, totals
     cdef double[SOFTMAX_STRIP] sums
-    cdef Py_ssize_t band, row, i, lane
+    cdef SoftmaxTerm kind = SOFTMAX_PLAIN if backward else SOFTMAX_EXP
+    cdef Py_ssize_t width = abreast * columns, padded = ceil_div(width, LANES) * LANES
+    cdef Py_ssize_t step = abreast * stride, end = count * stride, lines = ceil_div(count, abreast)
+    cdef Py_ssize_t ahead = end if columns == stride else columns  # to the next tile
+    cdef Py_ssize_t line, at, length, i
     cdef vec v
-    for i from 0 <= i < width by LANES:
-        store(peaks + i, splat(-INFINITY))
-        for lane in range(LANES):
-            sums[i + lane] = 0
+    for i in range(padded):
+        peaks[i] = -INFINITY
+        totals[i] = 0
+        sums[i] = 0
+
     if not backward:
-        for band from 0 <= band < count by SOFTMAX_BAND:
-            for i from 0 <= i < width by LANES:
-                v = load(peaks + i)
-                for row in range(band, min(band + SOFTMAX_BAND, count)):
-                    v = vmax(v, softmax_load(x + row * stride + i, width - i, 0))
-                store(peaks + i, v)
-    for band from 0 <= band < count by SOFTMAX_BAND:
+        for line in range(lines):
+            at = line * step
+            length = min(width, end - at)
+            i = 0
+            while i + LANES <= length:
+                store(peaks + i, vmax(load(peaks + i), load(x + at + i)))
+                i += LANES
+            if i < length:
+                v = load_part(x + at + i, length - i, splat(-INFINITY))
+                store(peaks + i, vmax(load(peaks + i), v))
+        for i in range(width - 1, columns - 1, -1):
+            peaks[i - columns] = max(peaks[i - columns], peaks[i])
+        for i in range(columns, width):
+            peaks[i] = peaks[i - columns]
+
+    for line in range(lines):
+        at = line * step
+        length = min(width, end - at)
+        i = 0
+        while i + LANES <= length:
+            store(totals + i, softmax_add(
+                kind, load(totals + i), x + at + i, out + at + i, LANES, load(peaks + i), ahead
+            ))
+            i += LANES
+        if i < length:
+            store(totals + i, softmax_add(
+                kind, load(totals + i), x + at + i, out + at + i, length - i, load(peaks + i), ahead
+            ))
+        if line % SOFTMAX_RUN == SOFTMAX_RUN - 1 or line == lines - 1:
+            for i in range(padded):
+                sums[i] += totals[i]
+                totals[i] = 0
+    for i in range(width - 1, columns - 1, -1):
+        sums[i - columns] += sums[i]
+    for i in range(columns, width):
+        sums[i] = sums[i - columns]
+    for i in range(padded):
+        totals[i] = sums[i]
+    if not backward:
         for i from 0 <= i < width by LANES:
-            v = splat(0)
-            for row in range(band, min(band + SOFTMAX_BAND, count)):
-                prefetch(out + row * stride + i)
-                v = v + softmax_term(
-                    SOFTMAX_PLAIN if backward else SOFTMAX_EXP,
-                    x + row * stride + i, NULL, width - i, load(peaks + i),
-                )
-            store(totals + i, v)
-            for lane in range(LANES):
-                sums[i + lane] += totals[i + lane]
-    for i from 0 <= i < width by LANES:
-        for lane in range(LANES):
-            totals[i + lane] = sums[i + lane]
-        if not backward:
             store(totals + i, vlog(load(totals + i)))
-    for row in range(count):
-        for i from 0 <= i < width by LANES:
+
+    for line in range(lines):
+        at = line * step
+        length = min(width, end - at)
+        i = 0
+        while i + LANES <= length:
+            softmax_finish(backward, x, y, out, at + i, LANES, load(peaks + i), load(totals + i))
+            i += LANES
+        if i < length:
             softmax_finish(
-                backward, x, y, out, row * stride + i, width - i, load(peaks + i), load(totals + i)
+                backward, x, y, out, at + i, length - i, load(peaks + i), load(totals + i)
             )
 
 
@@ -188,12 +272,13 @@ cdef inline void softmax_slabs(
 ) noexcept nogil:
     cdef Py_ssize_t count = job.count, slab = 0, at
     cdef Py_ssize_t group = softmax_group(count) if job.inner == 1 else 1
+    cdef Py_ssize_t abreast = max(1, min(count // 8, <Py_ssize_t>LANES)) if job.inner < LANES else 1
     while slab < slabs:
         at = slab * count * stride
         if job.inner == 1:
             softmax_rows(backward, x + at, y + at, out + at, min(group, slabs - slab), count)
         else:
-            softmax_columns(backward, x + at, y + at, out + at, count, width, stride)
+            softmax_columns(backward, x + at, y + at, out + at, count, width, stride, abreast)
         slab += group
 
 
@@ -248,12 +333,15 @@ cdef void* softmax_address(array) except NULL:
 
 
 def log_softmax(x, y, out, tuple shape, Py_ssize_t axis, int storage, int threads):
-    """out = log_softmax(x), or with `y` the gradient for the upstream gradient x. None is empty."""
+    """out = log_softmax(x) or, given `y`, its gradient from the upstream x. Not for empty x."""
     cdef SoftmaxJob job
     cdef Py_ssize_t i
-    job.outer = job.count = job.inner = 1
-    for i in range(len(shape)):
-        (&job.outer if i < axis else &job.count if i == axis else &job.inner)[0] *= shape[i]
+    job.outer = job.inner = 1
+    job.count = shape[axis] if shape else 1
+    for i in range(axis):
+        job.outer *= <Py_ssize_t>shape[i]
+    for i in range(axis + 1, len(shape)):
+        job.inner *= <Py_ssize_t>shape[i]
     job.x = softmax_address(x)
     job.y = NULL if y is None else softmax_address(y)
     job.out = softmax_address(out)
@@ -262,7 +350,7 @@ def log_softmax(x, y, out, tuple shape, Py_ssize_t axis, int storage, int thread
     cdef Py_ssize_t vectors = (
         ceil_div(job.count, LANES) + 1 if job.inner == 1 else job.count * ceil_div(job.inner, LANES)
     )
-    threads = useful_threads(threads, 16.0 * job.outer * vectors)
+    threads = useful_threads(threads, <double>SOFTMAX_COST * job.outer * vectors)
     cdef Py_ssize_t strips = max(ceil_div(job.inner, SOFTMAX_STRIP), ceil_div(threads, job.outer))
     job.strip = min(job.inner, ceil_div(job.inner, strips * LANES) * LANES)
     job.slabs = min(job.outer, ceil_div(SOFTMAX_TASK, job.count * job.strip))

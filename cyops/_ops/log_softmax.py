@@ -57,9 +57,10 @@ def _as_result_dtype(name: str, value: Any, dtype: np.dtype) -> Array:
 def _check_out(out: Any, like: Array, **inputs: Any) -> None:
     check_writable("out", out, like.dtype, like.shape)
     for name, value in inputs.items():
-        if value is not out and not isinstance(value, (list, tuple)):
+        if value is not out and np.may_share_memory(out, value):
             array = np.asarray(value)
-            if array.__array_interface__ != out.__array_interface__:
+            same_layout = array.flags.c_contiguous and array.dtype == out.dtype
+            if not (same_layout and array.ctypes.data == out.ctypes.data):
                 check_disjoint("out", out, **{name: array})
 
 
@@ -94,6 +95,8 @@ def log_softmax(
 
     `-inf` beside finite values stays `-inf`. A slice with NaN, `+inf` or only `-inf` gives NaN
     throughout. `out` is a C-contiguous array to write into: `x` itself, or one apart from it.
+
+    The bits do not depend on the thread count, nor on what shares the axes before `axis`.
     """
     if type(x) is np.ndarray and x.dtype in KERNELS and bfloat16 is False:
         array = clean("x", x, x.dtype)
