@@ -200,6 +200,14 @@ def test_long_sequences(rng, dtype, kind):
     assert_close(grad, want_grad, GRADIENT_TOLERANCE[dtype])
 
 
+def test_a_long_and_confident_sequence_keeps_its_small_loss(rng):
+    path = rng.integers(0, 9, 5000) * (rng.random(5000) < 0.02)
+    logits = np.float32(rng.standard_normal((5000, 9)) + 19 * np.eye(9)[path])
+    labels = np.array(collapsed(path))
+    loss, _ = assert_matches_twin(logits, [5000], labels, [len(labels)])
+    assert loss[0] < 0.01
+
+
 def test_memory_does_not_follow_steps_times_labels():
     steps, count = 8000, 2000
     arguments = np.zeros((steps, 3), np.float32), None, [1, 2] * (count // 2), None

@@ -274,7 +274,9 @@ def test_bad_input(call, error, message):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("shape", [(9000, 29), (37, 9001), (1, 2000, 150), (9, 100, 333), (2, 50_000, 3)])
+@pytest.mark.parametrize(
+    "shape", [(9000, 29), (37, 9001), (1, 2000, 150), (9, 100, 333), (2, 50_000, 3)]
+)
 def test_same_bits_on_any_threads_and_in_any_batch(rng, dtype, shape):
     x, grad_out = rng.standard_normal((2, *shape)).astype(dtype)
     assert_same_on_any_threads(lambda: both(x, grad_out, 1))

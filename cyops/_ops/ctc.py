@@ -10,8 +10,10 @@ from .._kernels import KERNELS
 from .._lod import Indices, LoD, LoDLike, ragged_lod
 from .._threads import get_num_threads
 
-# The lattice keeps exponents in the type of the logits. Up to this loss float32 holds them exactly.
-_LARGEST_FLOAT32_LOSS = 1e6
+# Beyond these a float32 sequence is done again in float64: its lattice's exponents would not be
+# exact, or the rounding at each step, some 4e-8, would show in its loss.
+_FLOAT32_LOSS = 1e6
+_FLOAT32_STEPS_PER_LOSS = 500
 
 
 def _checked_logits(logits: ArrayLike, lod: LoDLike, blank: int) -> tuple[Array, LoD, int]:
@@ -59,22 +61,28 @@ def _ctc(
         )
     zero_infinity = flag("zero_infinity", zero_infinity)
 
-    offsets, label_offsets = lod.offsets, label_lod.offsets
     loss = np.empty(len(lod), logits.dtype)
     grad = np.empty_like(logits) if with_grad else None
     KERNELS[logits.dtype].ctc_loss(
-        logits, offsets, labels, label_offsets, blank, loss, grad, get_num_threads()
+        logits, lod.offsets, labels, label_lod.offsets, blank, loss, grad, get_num_threads()
     )
-    if logits.dtype == np.float32:
-        for n in (loss > _LARGEST_FLOAT32_LOSS).nonzero()[0]:
-            rows = slice(offsets[n], offsets[n + 1])
-            wide = logits[rows].astype(np.float64)
-            own_labels = labels[label_offsets[n] : label_offsets[n + 1]]
-            (wide_loss,), wide_grad = _ctc(wide, None, own_labels, None, blank, False, with_grad)
-            with np.errstate(all="ignore"):
-                loss[n] = wide_loss
-                if grad is not None:
-                    grad[rows] = wide_grad if loss[n] < np.inf else 0
+    again = (loss > _FLOAT32_LOSS) | (lod.lengths / _FLOAT32_STEPS_PER_LOSS > np.maximum(loss, 1))
+    if logits.dtype == np.float32 and again.any():
+        rows = again.repeat(lod.lengths)
+        wide_loss, wide_grad = _ctc(
+            logits[rows].astype(np.float64),
+            lod.lengths[again],
+            labels[again.repeat(label_lod.lengths)],
+            label_lod.lengths[again],
+            blank,
+            False,
+            with_grad,
+        )
+        with np.errstate(over="ignore", under="ignore"):
+            loss[again] = wide_loss
+            if grad is not None:
+                grad[rows] = wide_grad
+                grad[(loss == np.inf).repeat(lod.lengths)] = 0
     if zero_infinity:
         loss[loss == np.inf] = 0
     return loss, grad
@@ -97,6 +105,9 @@ def ctc_loss(
 
     Labels that no alignment can give have the loss `inf`, or 0 with `zero_infinity`. A row with
     NaN, `+inf` or only `-inf` makes its sequence's loss NaN. Sequences never affect each other.
+
+    A float32 sequence whose loss float32 cannot resolve (above 1e6, or long and all but certain) is
+    computed again from a float64 copy.
     """
     return _ctc(logits, lod, labels, label_lod, blank, zero_infinity, False)[0]
 
