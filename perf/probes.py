@@ -84,8 +84,8 @@ def alternation_time_ratio() -> float:
         for call in calls * 30:
             call()
 
-    both, *apart = (partial(rounds, *calls) for calls in [(kernel, product), [kernel], [product]])
-    return time_ratio(both, *apart, seconds=0.25)
+    apart = partial(rounds, kernel), partial(rounds, product)
+    return time_ratio(partial(rounds, kernel, product), *apart, seconds=0.25)
 
 
 def stepping_cpu_percent(streams: int) -> float:
