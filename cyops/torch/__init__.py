@@ -1,0 +1,6 @@
+"""LSTM, GRU and RNN in place of torch.nn's on the CPU, and a differentiable row_conv and CTC."""
+
+from ._modules import GRU, LSTM, RNN
+from ._ops import ctc_loss, row_conv
+
+__all__ = ["GRU", "LSTM", "RNN", "ctc_loss", "row_conv"]
