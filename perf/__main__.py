@@ -6,6 +6,7 @@ import re
 import sys
 from fnmatch import fnmatch
 from pathlib import Path
+from time import perf_counter
 
 from perf.cases import CASES, GROUPS, Case
 from perf.contenders import CONTENDERS
@@ -28,7 +29,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("-c", "--cases", nargs="+", default=["*"], metavar="NAME", help="names or patterns")
     add("-t", "--threads", nargs="+", type=int, default=[1, 2], metavar="N", help="default: 1 2")
     add("-w", "--with", nargs="+", choices=CONTENDERS, dest="contenders", help="default: all found")
-    add("-s", "--seconds", type=positive, default=2.5, help="of timing per case (default: 2.5)")
+    add("-s", "--seconds", type=positive, default=2, help="of timing per case (default: 2)")
     add("--details", action="store_true", help="also print every contender's time and range")
     add("--json", type=Path, metavar="FILE", help="save every slice's time")
     add("--chart", type=Path, metavar="FILE", help="draw the ratios (.png or .svg)")
@@ -47,10 +48,12 @@ def cpu_name() -> str:
 def measure(cases: list[Case], contenders: list[str], threads: list[int], seconds: float) -> Run:
     needed = [name for name in contenders if any(map(CONTENDERS[name].runs, cases))]
     print(f"starting {', '.join(needed)}", file=sys.stderr)
+    start = perf_counter()
     with started(needed, threads) as (workers, versions):
         run = Run(cpu_name(), versions, [])
         for number, case in enumerate(cases, 1):
-            print(f"[{number}/{len(cases)}] {case.group} {case.name}", file=sys.stderr)
+            progress = f"[{number}/{len(cases)}, {perf_counter() - start:.0f} s]"
+            print(progress, case.group, case.name, file=sys.stderr)
             run.rows.append(race(case, workers, seconds))
     return run
 

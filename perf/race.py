@@ -15,7 +15,8 @@ from perf.contenders import CONTENDERS, plain_numpy
 from perf.worker import ContenderError, Worker
 
 SLICE_SECONDS = 0.025
-MIN_ROUNDS = 5
+MIN_ROUNDS = 3
+WANTED_ROUNDS = 7  # a slow case may take twice its time to get this many
 WITHIN_REACH = 1.5  # a peer this close to the fastest one runs in every round
 SLOW_CALL_SECONDS = 0.1
 
@@ -109,9 +110,10 @@ def race(case: Case, workers: list[Worker], seconds: float) -> Row:
     row = Row(case.group, case.name, case.neighbour, case.flops())
     runners = list(qualify(case, workers, row))
     row.lanes = [lane for _, lane in runners]
-    slice_seconds = min(SLICE_SECONDS, seconds / MIN_ROUNDS)
-    end = perf_counter() + seconds
+    slice_seconds = min(SLICE_SECONDS, seconds / WANTED_ROUNDS)
+    start = perf_counter()
     for round_number in count():
+        end = start + (seconds if round_number >= WANTED_ROUNDS else 2 * seconds)
         if not row.lanes or (round_number >= MIN_ROUNDS and perf_counter() > end):
             break
         for worker, lane in runners:

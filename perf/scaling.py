@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from perf import probes
@@ -92,8 +93,9 @@ def host() -> Lines:
     for streams in (1, 64):
         title = f"CPU time while stepping a batch of {streams} every 32 ms"
         yield line(title, fresh(probes.stepping_cpu_percent, streams), "% of a core")
-    command = [sys.executable, "-c", TIME_IMPORT]
-    seconds = median(float(subprocess.check_output(command, cwd=ROOT)) for _ in range(9))
+    with TemporaryDirectory() as cache:  # with bytecode, as after an installation
+        command = [sys.executable, "-E", "-X", f"pycache_prefix={cache}", "-c", TIME_IMPORT]
+        seconds = median(float(subprocess.check_output(command, cwd=ROOT)) for _ in range(9))
     yield line("`import cyops` after NumPy", 1e3 * seconds, "ms", 30)
 
 
