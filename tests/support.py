@@ -1,6 +1,10 @@
 """What the test files share: recorded vectors, comparisons and awkward inputs."""
 
 import json
+import os
+import subprocess
+import sys
+import textwrap
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -117,3 +121,18 @@ def assert_gradients(call, upstream, inputs, gradients):
 
     for array, gradient in zip(leaves(inputs), leaves(gradients), strict=True):
         assert_close(gradient, finite_differences(loss, array), 1e-7)
+
+
+def run_python(code, check=True, **environment):
+    """Runs `code` in a fresh interpreter that has imported nothing, and can import the tests."""
+    folders = [Path(cyops.__file__).parents[1], Path(__file__).parent]
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, folders))
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={k: v for k, v in (os.environ | environment).items() if v is not None},
+        capture_output=True,
+        text=True,
+        timeout=600,  # only so that a hang fails
+    )
+    assert result.returncode == 0 or not check, result.stderr
+    return result
