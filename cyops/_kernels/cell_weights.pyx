@@ -119,24 +119,16 @@ cdef class PackedCell:
         self.memory = Buffer(arena.next)
         arena.next = <uintptr_t>self.memory.data
         place_weights(cell, &arena, bias_ih is not None, peepholes is not None)
-        with nogil:
-            self.pack(bias_ih, bias_hh, peepholes, threads)
-
-    cdef void pack(
-        self, const real[::1] bias_ih, const real[::1] bias_hh, const real[::1] peepholes,
-        int threads,
-    ) noexcept nogil:
-        cdef Cell* cell = &self.cell
-        cdef Matrix* matrix
+        cdef const real* input_bias = NULL if bias_ih is None else &bias_ih[0]
+        cdef const real* hidden_bias = NULL if bias_hh is None else &bias_hh[0]
         cdef int index
-        for index in range(MATRICES):
-            matrix = &cell.matrices[index]
-            pack_matrix(matrix, threads)
-            if matrix.bias.data != NULL and is_gru(cell):
-                pack_bias(matrix, &bias_ih[0] if index == INPUT else &bias_hh[0], NULL)
-            elif matrix.bias.data != NULL:
-                pack_bias(matrix, &bias_ih[0], &bias_hh[0])
-        if cell.peepholes.data != NULL:
+        with nogil:
+            pack_matrix(
+                &cell.matrices[INPUT], input_bias, NULL if is_gru(cell) else hidden_bias, threads
+            )
+            for index in range(HIDDEN, MATRICES):
+                pack_matrix(&cell.matrices[index], hidden_bias, NULL, threads)
+        if peepholes is not None:
             memset(cell.peepholes.data, 0, 3 * cell.peepholes.stride * sizeof(real))
             for index in range(3):
                 copy_reals(

@@ -59,31 +59,35 @@ cdef void fill_strip(
                 store(strip + (k + i) * LANES, block[i])
 
 
-cdef void pack_strip(void* job, Py_ssize_t strip, int _thread) noexcept nogil:
-    cdef const Matrix* matrix = <Matrix*>job
+cdef struct PackJob:
+    const Matrix* matrix
+    const real* biases[2]  # laid out like the source's rows, to be summed; either may be NULL
+
+
+cdef void pack_strip(void* given, Py_ssize_t strip, int _thread) noexcept nogil:
+    cdef const PackJob* job = <PackJob*>given
+    cdef const Matrix* matrix = job.matrix
     cdef Range rows = source_rows(matrix, strip)
+    cdef Py_ssize_t lanes = rows.stop - rows.start
     fill_strip(
-        row_at(matrix.strips, strip), matrix.source + rows.start * matrix.output_stride,
-        rows.stop - rows.start, matrix.output_stride, matrix.depth, matrix.depth_stride,
+        row_at(matrix.strips, strip), matrix.source + rows.start * matrix.output_stride, lanes,
+        matrix.output_stride, matrix.depth, matrix.depth_stride,
     )
+    cdef vec bias = splat(0)
+    cdef int index
+    if matrix.bias.data != NULL:
+        for index in range(2):
+            if job.biases[index] != NULL:
+                bias = bias + load_lanes(job.biases[index] + rows.start, lanes)
+        store(matrix.bias.data + strip * LANES, bias)
 
 
-cdef void pack_matrix(Matrix* matrix, int threads) noexcept nogil:
+cdef void pack_matrix(
+    const Matrix* matrix, const real* bias, const real* other_bias, int threads
+) noexcept nogil:
+    cdef PackJob job = PackJob(matrix, [bias, other_bias])
     cdef Py_ssize_t strips = strip_count(matrix)
-    run_tasks(pack_strip, matrix, strips, useful_threads(threads, 16.0 * strips * matrix.depth))
-
-
-cdef void pack_bias(Matrix* matrix, const real* bias, const real* other_bias) noexcept nogil:
-    """Packs a bias, or the sum of two, laid out like the source's rows."""
-    cdef Py_ssize_t strip
-    cdef Range rows
-    cdef vec total
-    for strip in range(strip_count(matrix)):
-        rows = source_rows(matrix, strip)
-        total = load_lanes(bias + rows.start, rows.stop - rows.start)
-        if other_bias != NULL:
-            total = total + load_lanes(other_bias + rows.start, rows.stop - rows.start)
-        store(matrix.bias.data + strip * LANES, total)
+    run_tasks(pack_strip, &job, strips, useful_threads(threads, 16.0 * strips * matrix.depth))
 
 
 cdef void pack_transposed(const Matrix* matrix, Rows target, Range strips) noexcept nogil:
