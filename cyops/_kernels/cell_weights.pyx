@@ -119,8 +119,11 @@ cdef class PackedCell:
         self.memory = Buffer(arena.next)
         arena.next = <uintptr_t>self.memory.data
         place_weights(cell, &arena, bias_ih is not None, peepholes is not None)
-        cdef const real* input_bias = NULL if bias_ih is None else &bias_ih[0]
-        cdef const real* hidden_bias = NULL if bias_hh is None else &bias_hh[0]
+        cdef const real* input_bias = NULL
+        cdef const real* hidden_bias = NULL
+        if bias_ih is not None:
+            input_bias = &bias_ih[0]
+            hidden_bias = &bias_hh[0]
         cdef int index
         with nogil:
             pack_matrix(

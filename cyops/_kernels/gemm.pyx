@@ -9,7 +9,7 @@
 cdef enum:
     TILE_ROWS = 4 + REGISTERS // 8  # 6 or 8
     TILE_VECTORS = 8
-    DEPTH_BLOCK = 256
+    DEPTH_BLOCK = 512
 
 cdef struct Product:
     Rows c
@@ -39,6 +39,7 @@ cdef inline void tile(const Product* p, int rows, int vectors) noexcept nogil:
     for i in range(rows):
         for j in range(vectors):
             sums[i][j] = splat(0)
+            prefetch(row_at(p.c, i) + j * LANES)
     for k in range(p.depth):
         for j in range(vectors):
             b[j] = load(row_at(p.b, j) + k * LANES)

@@ -1,5 +1,7 @@
-/* What the CPU and the OpenMP runtime offer. Without OpenMP there is one thread. */
+/* What the CPU, the system and OpenMP offer. Without OpenMP there is one thread. */
 #pragma once
+#include <stdint.h>
+#include <sys/mman.h>
 
 #ifdef __x86_64__
 #define HAS_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
@@ -21,3 +23,13 @@
 #define omp_get_num_procs() 1
 #define omp_get_num_threads() 1
 #endif
+
+/* Asks for huge pages where they fit inside a block. They fault in faster and miss the TLB less. */
+static inline void advise_huge_pages(void *start, size_t size) {
+#ifdef MADV_HUGEPAGE
+    const uintptr_t huge = 2 << 20;
+    uintptr_t first = ((uintptr_t)start + huge - 1) & -huge;
+    uintptr_t end = ((uintptr_t)start + size) & -huge;
+    if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE);
+#endif
+}

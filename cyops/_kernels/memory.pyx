@@ -1,13 +1,23 @@
 # Aligned memory for packed weights, workspaces and tapes.
+#
+# Large blocks are kept for reuse, up to a bound. malloc hands them back to the system, and faulting
+# their pages in again can take a quarter of a training step.
 
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
+from libc.string cimport memmove
 
 cimport cython
+
+cdef extern from "host.h" nogil:
+    void advise_huge_pages(void* start, size_t size)
 
 cdef enum:
     CACHE_LINE = 64
     LINE_REALS = CACHE_LINE * 8 // REAL_BITS
+    SMALLEST_SPARE = 128 << 10  # malloc itself keeps smaller blocks
+    MOST_SPARE_BYTES = 96 << 20
+    MOST_SPARE_BLOCKS = 32
 
 cdef struct Rows:
     real* data
@@ -17,21 +27,66 @@ cdef struct Arena:
     uintptr_t next  # starts at 0 for a dry run, which then ends at the size needed
 
 
+cdef struct Block:
+    void* start
+    size_t size
+
+# Freed blocks, the oldest first. The GIL guards them.
+cdef Block spare_blocks[MOST_SPARE_BLOCKS]
+cdef int spare_count = 0
+cdef size_t spare_bytes = 0
+
+
+cdef Block remove_spare(int index) noexcept:
+    global spare_count, spare_bytes
+    cdef Block block = spare_blocks[index]
+    spare_count -= 1
+    spare_bytes -= block.size
+    memmove(&spare_blocks[index], &spare_blocks[index + 1], (spare_count - index) * sizeof(Block))
+    return block
+
+
+cdef Block acquire(size_t size) noexcept:
+    """A spare block that is not much too large, or else a new one. NULL if memory has run out."""
+    if size < SMALLEST_SPARE:
+        return Block(malloc(size), size)
+    cdef int index
+    for index in range(spare_count - 1, -1, -1):
+        if size <= spare_blocks[index].size <= size + size // 2:
+            return remove_spare(index)
+    cdef Block block = Block(malloc(size), size)
+    if block.start != NULL:
+        advise_huge_pages(block.start, size)
+    return block
+
+
+cdef void release(Block block) noexcept:
+    global spare_count, spare_bytes
+    if block.start == NULL or not SMALLEST_SPARE <= block.size <= MOST_SPARE_BYTES:
+        free(block.start)
+        return
+    while spare_count == MOST_SPARE_BLOCKS or spare_bytes + block.size > MOST_SPARE_BYTES:
+        free(remove_spare(0).start)
+    spare_blocks[spare_count] = block
+    spare_count += 1
+    spare_bytes += block.size
+
+
 @cython.final
 cdef class Buffer:
     """Uninitialised memory that starts on a cache line."""
 
-    cdef void* allocation
+    cdef Block block
     cdef char* data
 
     def __cinit__(self, size_t size):
-        self.allocation = malloc(size + CACHE_LINE)
-        if self.allocation == NULL:
+        self.block = acquire(size + CACHE_LINE)
+        if self.block.start == NULL:
             raise MemoryError(f"cannot allocate {size} bytes")
-        self.data = <char*>self.allocation + -<uintptr_t>self.allocation % CACHE_LINE
+        self.data = <char*>self.block.start + -<uintptr_t>self.block.start % CACHE_LINE
 
     def __dealloc__(self):
-        free(self.allocation)
+        release(self.block)
 
 
 cdef inline real* row_at(Rows rows, Py_ssize_t index) noexcept nogil:
