@@ -5,6 +5,7 @@ __version__ = "0.1.0"
 from ._bfloat16 import from_bfloat16, to_bfloat16
 from ._config import show_config
 from ._layers.kinds import GRU, LSTM, RNN
+from ._layers.loading import load, load_onnx
 from ._lod import LoD
 from ._ops.ctc import ctc_greedy_decode, ctc_loss, ctc_loss_and_grad
 from ._ops.fusion_gru import fusion_gru, fusion_gru_grad
@@ -33,6 +34,8 @@ __all__ = [
     "fusion_lstm",
     "fusion_lstm_grad",
     "get_num_threads",
+    "load",
+    "load_onnx",
     "log_softmax",
     "log_softmax_grad",
     "pack",

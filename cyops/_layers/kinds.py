@@ -1,16 +1,62 @@
 """The three public layers. Weights start uniform within 1 / sqrt(hidden_size), drawn from `rng`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from .layer import Layer
+from . import keras_layout, onnx_layout, saving, torch_layout
+from .layer import Layer, LayerT
 from .spec import make_spec
+from .weights import name_cells
 
 
-class LSTM(Layer):
+class PortableLayer(Layer):
+    """The ways in and out. An importer raises on whatever changes the maths and cannot be honoured.
+
+    The layer is float64 if any weight is, and otherwise float32.
+    """
+
+    @classmethod
+    def from_torch(cls: type[LayerT], state_dict: Mapping[str, Any], *, prefix: str = "") -> LayerT:
+        """From the entries under `prefix` of a PyTorch module's or cell's state dict."""
+        return cls._from_weights(*torch_layout.convert(cls._kind, state_dict, prefix))
+
+    @classmethod
+    def from_onnx(
+        cls: type[LayerT],
+        W: ArrayLike,
+        R: ArrayLike,
+        B: ArrayLike | None = None,
+        P: ArrayLike | None = None,
+        **node_attributes: Any,
+    ) -> LayerT:
+        """From the weights and attributes of an ONNX node. `layout` is left to the call."""
+        return cls._from_weights(*onnx_layout.convert(cls._kind, W, R, B, P, node_attributes))
+
+    @classmethod
+    def from_keras(
+        cls: type[LayerT],
+        weights: Sequence[Any],
+        *,
+        keras_version: int | str | None = None,
+        **layer_config: Any,
+    ) -> LayerT:
+        """From `get_weights()` and `**get_config()` of a Keras layer, cell or Bidirectional.
+
+        Hard sigmoid needs `keras_version`, 2 or 3. `go_backwards` becomes `reverse`, whose results
+        stay in time order.
+        """
+        parts = keras_layout.convert(cls._kind, weights, keras_version, layer_config)
+        return cls._from_weights(*parts)
+
+    def save(self, path: saving.FilePath) -> None:
+        """Writes one .npz for `cyops.load`, at exactly `path`. A failure leaves the old file."""
+        saving.write(path, self._spec, name_cells(self._spec, self._stack.weights))
+
+
+class LSTM(PortableLayer):
     """Long short-term memory, with gates in the order input, forget, candidate, output.
 
     `activations` are those of the gates, the candidate and the cell state. `clip` bounds the inputs
@@ -44,7 +90,7 @@ class LSTM(Layer):
         self._start(spec, None, rng)
 
 
-class GRU(Layer):
+class GRU(PortableLayer):
     """Gated recurrent unit, with gates in the order reset, update, candidate.
 
     `activations` are those of the gates and the candidate. The reset gate acts after the recurrent
@@ -77,7 +123,7 @@ class GRU(Layer):
         self._start(spec, None, rng)
 
 
-class RNN(Layer):
+class RNN(PortableLayer):
     """Elman network.
 
     `nonlinearity` is "tanh", "relu" or "identity"; `activations` can name any other.
@@ -107,3 +153,11 @@ class RNN(Layer):
             nonlinearity=nonlinearity,
         )  # fmt: skip
         self._start(spec, None, rng)
+
+    @classmethod
+    def from_torch(  # type: ignore[override]
+        cls: type[LayerT], state_dict: Mapping[str, Any], *, nonlinearity: str, prefix: str = ""
+    ) -> LayerT:
+        """From a PyTorch RNN's or RNNCell's state dict, which does not tell the `nonlinearity`."""
+        parts = torch_layout.convert(cls._kind, state_dict, prefix, nonlinearity=nonlinearity)
+        return cls._from_weights(*parts)

@@ -1,7 +1,7 @@
 """Weights between their two forms: a mapping with PyTorch's names, and a list of cells."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,27 @@ def random_weights(spec: Spec, rng: Any) -> dict[str, Array]:
     return weights
 
 
+def weight_array(name: str, value: Any) -> Array:
+    """An array, or a tensor on any device that may need gradients, as an array."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # which has no NumPy form
+            value = value.float()
+    array = real_array(name, value)
+    if array.dtype.kind in "iu" and array.dtype.itemsize <= 2:
+        raise ValueError(f"{name} must be floating point, got {array.dtype}: quantised weights")
+    return array
+
+
+def check_names(wanted: Collection[str], given: Collection[str], prefix: str = "") -> None:
+    missing = [f"{prefix}{name}" for name in wanted if name not in given]
+    surplus = [f"{prefix}{name}" for name in given if name not in wanted]
+    if missing or surplus:
+        raise ValueError(
+            f"the weights must match the layer: missing {missing[:12]}, surplus {surplus[:12]}"
+        )
+
+
 def copy_to_cells(spec: Spec, mapping: Mapping[str, Any]) -> list[CellWeights]:
     """Checked copies, in the layer's dtype."""
     if not isinstance(mapping, Mapping):
@@ -38,15 +59,12 @@ def copy_to_cells(spec: Spec, mapping: Mapping[str, Any]) -> list[CellWeights]:
     if len(mapping) < spec.num_layers > 1:  # before listing the names of an absurd number
         raise ValueError(f"the weights must cover {spec.num_layers} layers, got {list(mapping)}")
     shapes = spec.weight_shapes()
-    if shapes.keys() != set(mapping):
-        missing = [name for name in shapes if name not in mapping]
-        surplus = [name for name in mapping if name not in shapes]
-        raise ValueError(f"the weights must match the layer: missing {missing}, surplus {surplus}")
+    check_names(shapes, mapping)
 
     def copy(name: str) -> Array | None:
         if name not in shapes:
             return None
-        array = real_array(name, mapping[name])
+        array = weight_array(name, mapping[name])
         check_shape(name, array, shapes[name])
         return array.astype(spec.dtype, order="C")
 
