@@ -84,7 +84,9 @@ def test_round_trips(lengths, row_shape, dtype, batch_first, held):
         want[n, : len(sequence)] = sequence
     padded = cyops.pad(x, lod, batch_first=batch_first, value=-1)
     assert_same_bits(padded, want if batch_first else want.swapaxes(0, 1))
-    np.testing.assert_array_equal(cyops.unpad(AWKWARD[held](padded), lod, batch_first=batch_first), x)
+    np.testing.assert_array_equal(
+        cyops.unpad(AWKWARD[held](padded), lod, batch_first=batch_first), x
+    )
 
 
 def test_an_empty_list_is_an_empty_sequence():

@@ -126,9 +126,10 @@ cdef class PackedCell:
             hidden_bias = &bias_hh[0]
         cdef int index
         with nogil:
-            pack_matrix(
-                &cell.matrices[INPUT], input_bias, NULL if is_gru(cell) else hidden_bias, threads
-            )
+            if is_gru(cell):
+                pack_matrix(&cell.matrices[INPUT], input_bias, NULL, threads)
+            else:
+                pack_matrix(&cell.matrices[INPUT], input_bias, hidden_bias, threads)
             for index in range(HIDDEN, MATRICES):
                 pack_matrix(&cell.matrices[index], hidden_bias, NULL, threads)
         if peepholes is not None:

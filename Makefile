@@ -1,0 +1,38 @@
+# Each target sets up what it needs in .venv. It takes Python 3.10 or later and a C compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := setup.py pyproject.toml $(wildcard cyops/_kernels/*.pyx cyops/_kernels/*.h)
+
+.PHONY: example test lint perf sanitize
+
+example: .venv/built
+	$(BIN)/python examples/quickstart.py
+
+test: .venv/built .venv/with-test
+	isas=$$($(BIN)/python -c 'import cyops; print(*cyops._kernels.AVAILABLE_ISAS)') && \
+	for isa in $$isas; do echo "== $$isa"; CYOPS_ISA=$$isa $(BIN)/python -m pytest -q || exit; done
+
+lint: .venv/with-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/cython-lint cyops
+	$(BIN)/mypy
+
+perf: .venv/built
+	$(BIN)/python -m perf
+
+sanitize:
+	PYTHON=$(PYTHON) .ci/platforms sanitizers
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=25.1'
+
+.venv/built: $(SOURCES) | $(BIN)/python
+	@echo "Compiling the kernels, about a minute"
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --group $*
+	touch $@
