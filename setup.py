@@ -1,6 +1,5 @@
 """Compiles the one kernel source once for each instruction set and element type."""
 
-import platform
 import tempfile
 from pathlib import Path
 
@@ -14,10 +13,15 @@ GENERATED = Path("build/generated")
 HEADERS = [str(path) for path in KERNELS.glob("*.h")]
 
 # host.h checks the CPU for these same features before a variant is imported.
-INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
-if platform.machine().lower() in ("x86_64", "amd64"):
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
-    INSTRUCTION_SETS["avx512"] = ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq"]
+INSTRUCTION_SETS: dict[str, list[str]] = {
+    "baseline": [],
+    "avx2": ["-mavx2", "-mfma"],
+    "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq"],
+}
+
+# The compiler is asked, not the machine: it may cross-compile, or target two CPUs as on macOS.
+X86_PROBE = "#ifndef __x86_64__\n#error not x86-64: leaving out AVX\n#endif\nint main(void) {}\n"
+OPENMP_PROBE = "#include <omp.h>\nint main(void) { omp_pause_resource_all(omp_pause_soft); }\n"
 
 COMPILE_FLAGS = [
     "-O3",  # repeated here because a user's CFLAGS replaces Python's
@@ -62,23 +66,25 @@ def extension(name: str, code: Path, flags: list[str]) -> Extension:
 
 
 class BuildKernels(build_ext):
-    """Builds the variants side by side, with OpenMP if the compiler has it."""
+    """Builds the variants that suit the compiler's target, with OpenMP if it has that."""
 
-    def has_openmp(self) -> bool:
+    def can_build(self, program: str, flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.c")
-            probe.write_text(
-                "#include <omp.h>\nint main(void) { return omp_pause_resource_all(1); }\n"
-            )
+            probe.write_text(program)
             try:
-                objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
-                self.compiler.link_executable(objects, "a", folder, extra_postargs=["-fopenmp"])
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=flags)
+                self.compiler.link_executable(objects, "a", folder, extra_postargs=flags)
             except (CompileError, LinkError):
                 return False
         return True
 
     def build_extensions(self) -> None:
-        if self.has_openmp():
+        if self.can_build(X86_PROBE, []):
+            self.compiler.define_macro("AVX_VARIANTS")
+        else:
+            self.extensions = [module for module in self.extensions if ".avx" not in module.name]
+        if self.can_build(OPENMP_PROBE, ["-fopenmp"]):
             for module in self.extensions:
                 module.extra_compile_args.append("-fopenmp")
                 module.extra_link_args.append("-fopenmp")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from . import __version__
-from ._kernels import AVAILABLE_ISAS, ISA, host
+from ._kernels import AVAILABLE_ISAS, FLOAT32, ISA, host
 from ._threads import get_num_threads
 
 
@@ -13,5 +13,6 @@ def show_config() -> None:
     print(f"NumPy: {np.__version__}")
     print(f"compiler: {host.COMPILER}")
     print(f"instruction set: {ISA} (available: {', '.join(AVAILABLE_ISAS)})")
+    print(f"vectors: {FLOAT32.VECTOR_BITS} bits")
     print(f"OpenMP: {'yes' if host.OPENMP else 'no, built without it: one thread only'}")
     print(f"threads: {get_num_threads()}")

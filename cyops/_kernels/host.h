@@ -3,7 +3,13 @@
 #include <stdint.h>
 #include <sys/mman.h>
 
-#ifdef __x86_64__
+#ifdef __clang__
+#define COMPILER_VERSION __VERSION__
+#else
+#define COMPILER_VERSION "GCC " __VERSION__
+#endif
+
+#ifdef AVX_VARIANTS /* setup.py has built them */
 #define HAS_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
 #define HAS_AVX512 \
     (HAS_AVX2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))

@@ -2,7 +2,7 @@
 
 cdef extern from "host.h" nogil:
     bint HAS_AVX2, HAS_AVX512, HAS_OPENMP
-    const char* COMPILER_VERSION "__VERSION__"
+    const char* COMPILER_VERSION
     int omp_get_max_threads()
     int omp_get_num_procs()
     void release_workers()

@@ -8,6 +8,10 @@
 #include <stdint.h>
 #include <string.h>
 
+#if __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
+#error "cyops needs NaN and exact rounding: remove -ffast-math and its parts from CFLAGS"
+#endif
+
 #define SIMD static inline __attribute__((always_inline))
 
 #if REAL_BITS == 32
@@ -29,7 +33,7 @@ typedef int64_t real_bits;
 #define USE_AVX512
 #define VECTOR_BYTES 64
 #define X86(name) BY_TYPE(_mm512_##name##_ps, _mm512_##name##_pd)
-#elif defined(__AVX2__)
+#elif defined(__AVX2__) && defined(__FMA__)
 #define USE_AVX2
 #define VECTOR_BYTES 32
 #define X86(name) BY_TYPE(_mm256_##name##_ps, _mm256_##name##_pd)
@@ -187,11 +191,14 @@ SIMD void set_float_mode(uint64_t mode) { _mm_setcsr(mode); }
 #elif defined(__aarch64__)
 #define KERNEL_FLOAT_MODE (1 << 24)
 SIMD uint64_t get_float_mode(void) {
-    uint64_t mode;
-    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-    return mode;
+    uint64_t control, flags;
+    __asm__ volatile("mrs %0, fpcr\n\tmrs %1, fpsr" : "=r"(control), "=r"(flags));
+    return flags << 32 | control;
 }
-SIMD void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" ::"r"(mode) : "memory"); }
+SIMD void set_float_mode(uint64_t mode) {
+    uint64_t control = (uint32_t)mode, flags = mode >> 32;
+    __asm__ volatile("msr fpcr, %0\n\tmsr fpsr, %1" ::"r"(control), "r"(flags) : "memory");
+}
 #else
 #define KERNEL_FLOAT_MODE 0
 SIMD uint64_t get_float_mode(void) { return 0; }

@@ -41,6 +41,7 @@ cdef extern from "simd.h" nogil:
     void set_float_mode(uint64_t mode)
     void relax()
 
+VECTOR_BITS = LANES * REAL_BITS
 cdef object DTYPE = np.dtype(np.float32 if REAL_BITS == 32 else np.float64)
 
 
