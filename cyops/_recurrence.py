@@ -1,11 +1,12 @@
 """A stack of packed cells. Every recurrent operator and layer runs on it, once checked."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ._arrays import empty, zeros
 from ._checks import Array
 from ._kernels import KERNELS
 from ._lod import Indices, Layout
@@ -43,13 +44,13 @@ class Tape(NamedTuple):
     """What the backward pass needs. It only reads this, so it can run more than once."""
 
     schedule: Any
-    has_padding: bool
-    inputs: list[Array]  # of each layer, as rows
+    inputs: list[Array]  # of each layer
     records: list[Any]
 
 
-def _as_rows(array: Array) -> Array:
-    return array.reshape(array.shape[0] * array.shape[1], array.shape[2])
+def _new_rows(schedule: Any) -> Callable[[tuple[int, ...], np.dtype], Array]:
+    """The kernels write no padding, which must be zero."""
+    return zeros if schedule.has_padding else empty
 
 
 class Stack:
@@ -73,62 +74,57 @@ class Stack:
         ]
         self._layers = [(k, tuple(cells[k : k + count])) for k in range(0, len(cells), count)]
 
-    def schedule(self, layout: Layout, slots: Indices | None = None) -> Any:
-        """`slots` gives each sequence's row in the states, if not its own number."""
-        lengths, starts, stride, _, step_rows = layout
-        return self._kernels.Schedule(lengths, starts, stride, step_rows, slots)
-
     def forward(
         self,
         x: Array,
-        schedule: Any,
-        has_padding: bool,
+        layout: Layout,
         h: Array,
         c: Array | None,
         trace: Array | None = None,
+        slots: Indices | None = None,
     ) -> Array:
-        """The output. `trace`, (cells, rows, units), gets an LSTM's c or an Elman cell's h."""
-        y = (np.zeros if has_padding else np.empty)((*x.shape[:-1], self.width), self.dtype)
-        source, target = (x, y) if x.ndim == 2 else (_as_rows(x), _as_rows(y))
-        spare = target  # a one-way layer works in place
+        """The output. `trace`, (cells, rows, units), gets an LSTM's c or an Elman cell's h.
+
+        `slots` gives each sequence's row in the states, if not its own number.
+        """
+        kernels = self._kernels
+        schedule = kernels.Schedule(layout, slots)
+        y = _new_rows(schedule)((*x.shape[:-1], self.width), self.dtype)
+        target = spare = y  # a one-way layer works in place
         if self._directions == 2 and len(self._layers) > 1:
-            spare = np.empty_like(target)
+            spare = empty(y.shape, self.dtype)
             if len(self._layers) % 2 == 0:
                 target, spare = spare, target
         threads = get_num_threads()
         for first, cells in self._layers:
-            self._kernels.run_forward(
-                cells, schedule, source, target, h, c, trace, first, False, threads
-            )
-            source, target, spare = target, spare, target
+            kernels.run_forward(cells, schedule, x, target, h, c, trace, first, False, threads)
+            x, target, spare = target, spare, target
         return y
 
     def forward_with_tape(
         self, x: Array, layout: Layout, h: Array, c: Array | None
     ) -> tuple[Array, Tape]:
         """As `forward`. The tape refers to `x`, which must not change, but not to the results."""
-        tape = Tape(self.schedule(layout), layout.has_padding, [], [])
-        rows = x if x.ndim == 2 else _as_rows(x)
+        schedule = self._kernels.Schedule(layout)
+        tape = Tape(schedule, [], [])
         threads = get_num_threads()
         for first, cells in self._layers:
-            y = (np.zeros if layout.has_padding else np.empty)((len(rows), self.width), self.dtype)
-            tape.inputs.append(rows)
+            y = _new_rows(schedule)((*x.shape[:-1], self.width), self.dtype)
+            tape.inputs.append(x)
             tape.records.append(
-                self._kernels.run_forward(
-                    cells, tape.schedule, rows, y, h, c, None, first, True, threads
-                )
+                self._kernels.run_forward(cells, schedule, x, y, h, c, None, first, True, threads)
             )
-            rows = y
-        return rows.reshape(*x.shape[:-1], self.width), tape
+            x = y
+        return y, tape
 
     def elman_tape(self, inputs: list[Array], layout: Layout, h: Array, trace: Array) -> Tape:
-        """The tape of a finished run, from each layer's 3-D input, the initial h and the trace."""
-        schedule = self.schedule(layout)
+        """The tape of a finished run, from each layer's input, the initial h and the trace."""
+        schedule = self._kernels.Schedule(layout)
         records = [
             self._kernels.elman_tape(cells, schedule, h, trace, first)
             for first, cells in self._layers
         ]
-        return Tape(schedule, layout.has_padding, [_as_rows(x) for x in inputs], records)
+        return Tape(schedule, inputs, records)
 
     def backward(
         self,
@@ -145,13 +141,13 @@ class Stack:
 
         `grad_h` and `grad_c` come in for the final state and leave for the initial one.
         """
-        upstream: Array | None = grad_y if grad_y.ndim == 2 else _as_rows(grad_y)
+        upstream: Array | None = grad_y
         grad_weights: list[CellWeights] = []
         threads = get_num_threads()
         layers = list(zip(self._layers, tape.inputs, tape.records, strict=True))
         for (first, cells), x, records in reversed(layers):
             weights = self.weights[first : first + len(cells)]
-            allocate = np.zeros if tape.has_padding else np.empty
+            allocate = _new_rows(tape.schedule)
             parts = [allocate(x.shape, self.dtype) if need_x or first else None for _ in cells]
             padded = [
                 [self._new_gradient(w, tape.schedule.rows) if need_weights else None for w in cell]
@@ -163,20 +159,18 @@ class Stack:
             )  # fmt: skip
             upstream = parts[0]
             if upstream is not None and len(parts) == 2:
-                self._kernels.add_rows(upstream, parts[1], threads)
+                self._kernels.add_into(*parts, threads)
             if need_weights:
                 grad_weights[:0] = map(_trimmed, padded, weights)
-        if upstream is not None:
-            upstream = upstream.reshape(*grad_y.shape[:-1], upstream.shape[1])
         return upstream, grad_weights
 
     def _new_gradient(self, weight: Array | None, rows: int) -> Array | None:
         if weight is None:
             return None
         if weight.ndim == 1:
-            return np.zeros_like(weight)
+            return np.zeros(len(weight), self.dtype)
         shape = (len(weight), self._kernels.padded_width(weight.shape[1]))
-        return (np.empty if rows else np.zeros)(shape, self.dtype)
+        return (empty if rows else zeros)(shape, self.dtype)
 
 
 def _trimmed(padded: Sequence[Any], weights: CellWeights) -> CellWeights:

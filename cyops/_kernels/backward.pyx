@@ -374,22 +374,13 @@ cdef void backward_thread(void* given, int thread, int threads) noexcept nogil:
         backward_direction(&run)
 
 
-cdef inline Rows rows_of(real[:, ::1] array) noexcept:
-    return Rows(NULL, 0) if array is None else Rows(&array[0, 0], array.shape[1])
-
-
-cdef inline real* start_of(real[::1] array) noexcept:
-    return NULL if array is None else &array[0]
-
-
 def padded_width(Py_ssize_t width):
     """The row length that `run_backward` needs for the gradient of a matrix this wide."""
     return ceil_div(width, LANES) * LANES
 
 
 def run_backward(
-    tuple cells, Schedule schedule, Buffer tape, const real[:, ::1] x, const real[:, ::1] dy,
-    const real[:, :, ::1] dtrace, real[:, :, ::1] dh, real[:, :, ::1] dc, Py_ssize_t first_cell,
+    tuple cells, Schedule schedule, Buffer tape, x, dy, dtrace, dh, dc, Py_ssize_t first_cell,
     list dx, list dweights, int threads,
 ):
     """The backward pass of `run_forward`, with the same shapes. dh and dc are updated in place.
@@ -402,7 +393,7 @@ def run_backward(
     if job.batch.rows == 0:
         return
     job.direction_count = len(cells)
-    job.x = Rows(<real*>&x[0, 0], x.shape[1])
+    job.x = rows_of(x)
     cdef Gradients* io
     cdef int index
     for index in range(job.direction_count):
@@ -410,18 +401,18 @@ def run_backward(
         io = &job.directions[index]
         io.cell = &(<PackedCell>cells[index]).cell
         io.tape = tape_rows(tape, io.cell, job.batch, index)
-        io.dy = Rows(<real*>&dy[0, index * io.cell.outputs], dy.shape[1])
-        io.dtrace = plane(dtrace, first_cell + index)
-        io.dh = plane(dh, first_cell + index)
-        io.dc = plane(dc, first_cell + index)
+        io.dy = columns_from(rows_of(dy), index * io.cell.outputs)
+        io.dtrace = plane(view_of(dtrace), first_cell + index)
+        io.dh = plane(view_of(dh), first_cell + index)
+        io.dc = plane(view_of(dc), first_cell + index)
         io.dx = rows_of(dx[index])
         io.weights[INPUT] = rows_of(weight_ih)
         io.weights[HIDDEN] = rows_of(weight_hh)
         io.weights[SECOND] = io.weights[HIDDEN] if is_gru(io.cell) else rows_of(weight_hr)
-        io.biases[INPUT] = start_of(bias_ih)
-        io.biases[HIDDEN] = start_of(bias_hh)
+        io.biases[INPUT] = rows_of(bias_ih).data
+        io.biases[HIDDEN] = rows_of(bias_hh).data
         io.biases[SECOND] = io.biases[HIDDEN] if is_gru(io.cell) else NULL
-        io.peepholes = start_of(peepholes)
+        io.peepholes = rows_of(peepholes).data
 
     io = &job.directions[0]
     threads = useful_threads(threads, 2 * job.direction_count * layer_work(io.cell, job.batch))
@@ -454,8 +445,8 @@ cdef void add_share(void* given, int thread, int threads) noexcept nogil:
         job.total[i] += job.term[i]
 
 
-def add_rows(real[:, ::1] total, const real[:, ::1] term, int threads):
+def add_into(total, term, int threads):
     """total += term, which joins the two directions' gradients of their input."""
-    cdef Addition job = Addition(&total[0, 0], &term[0, 0], total.shape[0] * total.shape[1])
+    cdef Addition job = Addition(rows_of(total).data, rows_of(term).data, total.size)
     with nogil:
         run_team(add_share, &job, useful_threads(threads, job.size))

@@ -239,12 +239,6 @@ cdef void forward_thread(void* given, int thread, int threads) noexcept nogil:
             forward_bundle(&run, job.x, bundle.stop - bundle.start)
 
 
-cdef inline Rows plane(const real[:, :, ::1] array, Py_ssize_t index) noexcept:
-    if array is None:
-        return Rows(NULL, 0)
-    return Rows(<real*>&array[index, 0, 0], array.shape[2])
-
-
 cdef inline Rows tape_rows(Buffer tape, const Cell* cell, const Batch* batch, int direction):
     if tape is None:
         return Rows(NULL, 0)
@@ -256,19 +250,19 @@ cdef Buffer new_tape(const Cell* cell, const Batch* batch, int directions):
 
 
 def run_forward(
-    tuple cells, Schedule schedule, const real[:, ::1] x, real[:, ::1] y, real[:, :, ::1] h,
-    real[:, :, ::1] c, real[:, :, ::1] trace, Py_ssize_t first_cell, bint training, int threads,
+    tuple cells, Schedule schedule, x, y, h, c, trace, Py_ssize_t first_cell, bint training,
+    int threads,
 ):
     """Runs one layer and returns its tape, or None unless training.
 
-    x is (rows, inputs) and y (rows, directions * outputs). The states h and c, (cells, slots,
+    x is (..., inputs) and y (..., directions * outputs). The states h and c, (cells, slots,
     size), are updated in place, and the optional trace is (cells, rows, units); this layer's start
     at `first_cell`.
     """
     cdef ForwardJob job
     job.batch = &schedule.batch
     job.direction_count = len(cells)
-    job.x = Rows(<real*>&x[0, 0], x.shape[1])
+    job.x = rows_of(x)
     cdef const Cell* cell = &(<PackedCell>cells[0]).cell
     cdef Buffer tape = new_tape(cell, job.batch, job.direction_count) if training else None
     if job.batch.rows == 0:
@@ -276,9 +270,9 @@ def run_forward(
     cdef int index
     for index in range(job.direction_count):
         job.directions[index] = Direction(
-            &(<PackedCell>cells[index]).cell, Rows(&y[0, index * cell.outputs], y.shape[1]),
-            plane(h, first_cell + index), plane(c, first_cell + index),
-            tape_rows(tape, cell, job.batch, index), plane(trace, first_cell + index),
+            &(<PackedCell>cells[index]).cell, columns_from(rows_of(y), index * cell.outputs),
+            plane(view_of(h), first_cell + index), plane(view_of(c), first_cell + index),
+            tape_rows(tape, cell, job.batch, index), plane(view_of(trace), first_cell + index),
         )
 
     threads = useful_threads(threads, job.direction_count * layer_work(cell, job.batch))
@@ -294,10 +288,7 @@ def run_forward(
     return tape
 
 
-def elman_tape(
-    tuple cells, Schedule schedule, const real[:, :, ::1] h, const real[:, :, ::1] trace,
-    Py_ssize_t first_cell,
-):
+def elman_tape(tuple cells, Schedule schedule, h, trace, Py_ssize_t first_cell):
     """The tape of an Elman layer with a direct activation, from its initial h and its trace."""
     cdef const Cell* cell = &(<PackedCell>cells[0]).cell
     cdef const Batch* batch = &schedule.batch
@@ -306,14 +297,15 @@ def elman_tape(
     cdef const Sequence* sequence
     cdef const real* state
     cdef real* record
-    cdef Rows records, states
+    cdef Rows records, initial, states
     cdef Py_ssize_t direction, n, step
     for direction in range(len(cells)):
         records = tape_rows(tape, cell, batch, direction)
-        states = plane(trace, first_cell + direction)
+        initial = plane(view_of(h), first_cell + direction)
+        states = plane(view_of(trace), first_cell + direction)
         for n in range(batch.count):
             sequence = batch.sequences + n
-            state = &h[first_cell + direction, sequence.slot, 0]
+            state = row_at(initial, sequence.slot)
             for step in range(sequence.length):
                 record = record_of(records, sequence, step)
                 load_blocks(record + cell.saved_h, state, blocks, cell.units)

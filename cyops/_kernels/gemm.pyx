@@ -42,7 +42,7 @@ cdef inline void tile(const Product* p, int rows, int vectors) noexcept nogil:
             prefetch(row_at(p.c, i) + j * LANES)
     for k in range(p.depth):
         for j in range(vectors):
-            b[j] = load(row_at(p.b, j) + k * LANES)
+            b[j] = load_once(row_at(p.b, j) + k * LANES)
         for i in range(rows):
             a = splat(row_at(p.a, i)[k * p.a_step])
             for j in range(vectors):

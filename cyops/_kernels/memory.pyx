@@ -1,13 +1,15 @@
-# Aligned memory for packed weights, workspaces and tapes.
+# Aligned memory for packed weights, workspaces, tapes and results.
 #
-# Large blocks are kept for reuse, up to a bound. malloc hands them back to the system, and faulting
-# their pages in again can take a quarter of a training step.
+# Large blocks are kept for reuse: malloc hands them back to the system, and faulting their pages in
+# again can take a quarter of a training step. Spare blocks never add up to more than
+# MOST_SPARE_BYTES, or than twice the most that was in use at once.
 
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memmove
 
 cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
 
 cdef extern from "host.h" nogil:
     void advise_huge_pages(void* start, size_t size)
@@ -16,8 +18,8 @@ cdef enum:
     CACHE_LINE = 64
     LINE_REALS = CACHE_LINE * 8 // REAL_BITS
     SMALLEST_SPARE = 128 << 10  # malloc itself keeps smaller blocks
-    MOST_SPARE_BYTES = 96 << 20
-    MOST_SPARE_BLOCKS = 32
+    MOST_SPARE_BYTES = 256 << 20
+    MOST_SPARE_BLOCKS = 64
 
 cdef struct Rows:
     real* data
@@ -35,6 +37,8 @@ cdef struct Block:
 cdef Block spare_blocks[MOST_SPARE_BLOCKS]
 cdef int spare_count = 0
 cdef size_t spare_bytes = 0
+cdef size_t bytes_in_use = 0
+cdef size_t spare_limit = 0
 
 
 cdef Block remove_spare(int index) noexcept:
@@ -48,24 +52,33 @@ cdef Block remove_spare(int index) noexcept:
 
 cdef Block acquire(size_t size) noexcept:
     """A spare block that is not much too large, or else a new one. NULL if memory has run out."""
+    global bytes_in_use, spare_limit
     if size < SMALLEST_SPARE:
         return Block(malloc(size), size)
     cdef int index
-    for index in range(spare_count - 1, -1, -1):
+    cdef int best = -1
+    for index in range(spare_count):
         if size <= spare_blocks[index].size <= size + size // 2:
-            return remove_spare(index)
-    cdef Block block = Block(malloc(size), size)
-    if block.start != NULL:
+            if best < 0 or spare_blocks[index].size <= spare_blocks[best].size:
+                best = index
+    cdef Block block = Block(malloc(size), size) if best < 0 else remove_spare(best)
+    if block.start == NULL:
+        return Block(NULL, 0)
+    if best < 0:
         advise_huge_pages(block.start, size)
+    bytes_in_use += block.size
+    spare_limit = min(max(spare_limit, 2 * bytes_in_use), <size_t>MOST_SPARE_BYTES)
     return block
 
 
 cdef void release(Block block) noexcept:
-    global spare_count, spare_bytes
-    if block.start == NULL or not SMALLEST_SPARE <= block.size <= MOST_SPARE_BYTES:
+    global spare_count, spare_bytes, bytes_in_use
+    if block.size >= SMALLEST_SPARE:
+        bytes_in_use -= block.size
+    if not SMALLEST_SPARE <= block.size <= spare_limit:
         free(block.start)
         return
-    while spare_count == MOST_SPARE_BLOCKS or spare_bytes + block.size > MOST_SPARE_BYTES:
+    while spare_count == MOST_SPARE_BLOCKS or spare_bytes + block.size > spare_limit:
         free(remove_spare(0).start)
     spare_blocks[spare_count] = block
     spare_count += 1
@@ -78,12 +91,17 @@ cdef class Buffer:
 
     cdef Block block
     cdef char* data
+    cdef size_t size
 
     def __cinit__(self, size_t size):
         self.block = acquire(size + CACHE_LINE)
         if self.block.start == NULL:
             raise MemoryError(f"cannot allocate {size} bytes")
         self.data = <char*>self.block.start + -<uintptr_t>self.block.start % CACHE_LINE
+        self.size = size
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.data, self.size, False, flags)
 
     def __dealloc__(self):
         release(self.block)
@@ -96,6 +114,11 @@ cdef inline real* row_at(Rows rows, Py_ssize_t index) noexcept nogil:
 cdef inline Rows rows_from(Rows rows, Py_ssize_t first, Py_ssize_t step) noexcept nogil:
     """rows[first::step]"""
     return Rows(row_at(rows, first), rows.stride * step)
+
+
+cdef inline Rows columns_from(Rows rows, Py_ssize_t first) noexcept nogil:
+    """rows[:, first:]"""
+    return Rows(rows.data + first, rows.stride)
 
 
 cdef inline void* take_bytes(Arena* arena, size_t size) noexcept nogil:

@@ -46,28 +46,31 @@ cdef class Schedule:
     cdef Batch batch
     cdef Buffer memory
     cdef object step_rows
+    cdef readonly bint has_padding
 
-    def __init__(
-        self, const int64_t[::1] lengths, const int64_t[::1] starts, Py_ssize_t stride,
-        const int64_t[::1] step_rows=None, const int64_t[::1] slots=None,
-    ):
-        self.memory = Buffer(lengths.shape[0] * sizeof(Sequence))
+    def __cinit__(self, layout, slots=None):
+        cdef const int64_t* lengths = <int64_t*>view_of(layout.lengths).data
+        cdef const int64_t* starts = <int64_t*>view_of(layout.starts).data
+        cdef const int64_t* slot_of = <int64_t*>view_of(slots).data
+        cdef Py_ssize_t given = len(layout.lengths)
+        self.memory = Buffer(given * sizeof(Sequence))
         cdef Sequence* sequences = <Sequence*>self.memory.data
         cdef Py_ssize_t n
         cdef Py_ssize_t count = 0
         cdef Py_ssize_t rows = 0
-        for n in range(lengths.shape[0]):
+        for n in range(given):
             if lengths[n] > 0:
                 sequences[count] = Sequence(
-                    lengths[n], starts[n], n if slots is None else slots[n], rows
+                    lengths[n], starts[n], n if slots is None else slot_of[n], rows
                 )
                 rows += lengths[n]
                 count += 1
         qsort(sequences, count, sizeof(Sequence), longest_first)
-        self.batch = Batch(sequences, count, rows, stride, NULL)
-        if step_rows is not None:
-            self.step_rows = step_rows
-            self.batch.step_rows = &step_rows[0]
+        self.step_rows = layout.step_rows
+        self.batch = Batch(
+            sequences, count, rows, layout.stride, <int64_t*>view_of(self.step_rows).data
+        )
+        self.has_padding = layout.has_padding
 
     @property
     def rows(self):

@@ -94,6 +94,10 @@ SIMD real first_lane(vec v) { return v[0]; }
 SIMD vec load(const real *from) { return *(const unaligned_vec *)from; }
 SIMD void store(real *to, vec v) { *(unaligned_vec *)to = v; }
 SIMD void prefetch(const real *address) { __builtin_prefetch(address); }
+SIMD void prefetch_to_l2(const real *address) { __builtin_prefetch(address, 0, 2); }
+
+/* Exactly one load. With `load`, GCC may load again for each use of the value. */
+SIMD vec load_once(const real *from) { return *(const volatile unaligned_vec *)from; }
 
 /* a < b ? yes : no, lane by lane; a NaN in a or b gives no. */
 SIMD vec if_less(vec a, vec b, vec yes, vec no) {

@@ -23,6 +23,8 @@ cdef extern from "simd.h" nogil:
     vec load_part(const real* source, Py_ssize_t count, vec fill)
     void store_part(real* target, Py_ssize_t count, vec v)
     void prefetch(const real* address)
+    void prefetch_to_l2(const real* address)
+    vec load_once(const real* source)
     vec if_less(vec a, vec b, vec yes, vec no)
     vec madd(vec a, vec b, vec c)
     vec vmin(vec a, vec b)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._arrays import any_overlap, copy_of
 from .._checks import (
     Array,
     check_disjoint,
@@ -23,13 +24,17 @@ from .weights import copy_to_cells, name_cells, random_weights
 State = Any  # an array (layers * directions, batch, size), or a pair (h, c) of them for an LSTM
 LayerT = TypeVar("LayerT", bound="Layer")
 
-_STATE_AXES = "(layers * directions, batch, size)"
-
 
 class LayerGradients(NamedTuple):
     x: Array
     state: State
     weights: dict[str, Array]
+
+
+def _copy_or_zeros(name: str, part: Any, dtype: np.dtype, shape: tuple[int, ...]) -> Array:
+    if part is None:
+        return np.zeros(shape, dtype)
+    return shaped(name, part, dtype, shape, "(layers * directions, batch, size)").copy()
 
 
 def _checked_streams(streams: ArrayLike, rows: int, count: int) -> Indices:
@@ -92,7 +97,7 @@ class Layer:
         stack = self._stack
         x, layout = self._sequences(x, lod, batch_first)
         h, c = self._copy_state("state", state, len(layout.lengths))
-        y = stack.forward(x, stack.schedule(layout), layout.has_padding, h, c)
+        y = stack.forward(x, layout, h, c)
         return y, h if c is None else (h, c)
 
     def step(self, x: ArrayLike, state: State, *, streams: ArrayLike | None = None) -> Array:
@@ -100,11 +105,12 @@ class Layer:
 
         `streams` gives each row's index in `state`, whose other streams are left as they are.
         """
-        spec, stack = self._spec, self._stack
+        spec = self._spec
         if spec.bidirectional or spec.reverse:
             direction = "bidirectional" if spec.bidirectional else "reverse"
             raise ValueError(f"step needs a layer that runs forwards only, got a {direction} one")
-        x = clean("x", x, spec.dtype)
+        dtype = spec.dtype
+        x = clean("x", x, dtype)
         if x.ndim != 2 or x.shape[1] != spec.input_size:
             raise ValueError(f"x must have shape (streams, {spec.input_size}), got {x.shape}")
         h, c = self._pair("state", state)
@@ -112,13 +118,14 @@ class Layer:
         if streams is not None and getattr(h, "ndim", 0) == 3:
             count = h.shape[1]
             slots = _checked_streams(streams, len(x), count)
-        h_name = "state[0]" if spec.kind == "LSTM" else "state"
-        check_writable(h_name, h, spec.dtype, (spec.num_layers, count, self._output_size))
-        if spec.kind == "LSTM":
-            check_writable("state[1]", c, spec.dtype, (spec.num_layers, count, spec.hidden_size))
-            check_disjoint("state[1]", c, x=x, **{h_name: h})
-        check_disjoint(h_name, h, x=x)
-        return stack.forward(x, stack.schedule(single_steps(len(x)), slots), False, h, c)
+        h_name = "state[0]" if self._kind == "LSTM" else "state"
+        check_writable(h_name, h, dtype, (self._cell_count, count, self._output_size))
+        if self._kind == "LSTM":
+            check_writable("state[1]", c, dtype, (self._cell_count, count, spec.hidden_size))
+        if any_overlap(x, h, c):  # much quicker than the checks that say which
+            check_disjoint(h_name, h, x=x, **{"state[1]": c})
+            check_disjoint("state[1]", c, x=x)
+        return self._stack.forward(x, single_steps(len(x)), h, c, None, slots)
 
     def vjp(
         self, x: ArrayLike, lod: LoDLike = None, state: State = None, *, batch_first: bool = False
@@ -132,7 +139,7 @@ class Layer:
         x, layout = self._sequences(x, lod, batch_first)
         batch = len(layout.lengths)
         h, c = self._copy_state("state", state, batch)
-        y, tape = stack.forward_with_tape(x.copy(), layout, h, c)
+        y, tape = stack.forward_with_tape(copy_of(x, x.dtype), layout, h, c)
         shape = y.shape
 
         def backward(grad_y: ArrayLike | None, grad_state: State = None) -> LayerGradients:
@@ -165,18 +172,14 @@ class Layer:
 
     def _copy_state(self, name: str, state: State, batch: int) -> tuple[Array, Array | None]:
         """h and c for the stack to update; zeros for None."""
-        spec = self._spec
-
-        def copy(part: Any, suffix: str, size: int) -> Array:
-            shape = (self._cell_count, batch, size)
-            if part is None:
-                return np.zeros(shape, spec.dtype)
-            return shaped(name + suffix, part, spec.dtype, shape, _STATE_AXES).copy()
-
+        dtype = self._spec.dtype
+        shape = (self._cell_count, batch, self._output_size)
         if self._kind != "LSTM":
-            return copy(state, "", spec.hidden_size), None
+            return _copy_or_zeros(name, state, dtype, shape), None
         h, c = (None, None) if state is None else self._pair(name, state)
-        return copy(h, "[0]", self._output_size), copy(c, "[1]", spec.hidden_size)
+        c_shape = (self._cell_count, batch, self._spec.hidden_size)
+        h = _copy_or_zeros(name + "[0]", h, dtype, shape)
+        return h, _copy_or_zeros(name + "[1]", c, dtype, c_shape)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"config": self.config, "weights": name_cells(self._spec, self._stack.weights)}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays import copy_of
 from .._checks import Array, check_shape, real_array
 from .._recurrence import CellWeights
 from .spec import Spec
@@ -66,7 +67,7 @@ def copy_to_cells(spec: Spec, mapping: Mapping[str, Any]) -> list[CellWeights]:
             return None
         array = weight_array(name, mapping[name])
         check_shape(name, array, shapes[name])
-        return array.astype(spec.dtype, order="C")
+        return copy_of(array, spec.dtype)
 
     return [
         CellWeights._make(copy(field + suffix) for field in CellWeights._fields)

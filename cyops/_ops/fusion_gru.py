@@ -79,7 +79,7 @@ def fusion_gru(
     stack, x, layout, h = _prepare(
         formula, lod, x=x, weight_x=weight_x, weight_h=weight_h, bias=bias, h0=h0
     )
-    return stack.forward(x, stack.schedule(layout), False, h, None)
+    return stack.forward(x, layout, h, None)
 
 
 def fusion_gru_grad(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._arrays import empty
 from .._checks import Array, clean, compute_dtype, flag, shaped
 from .._lod import Layout, LoDLike
 from .._recurrence import CellWeights, Formula, Stack
@@ -90,8 +91,8 @@ def fusion_lstm(
         formula, use_peepholes, lod,
         x=x, weight_x=weight_x, weight_h=weight_h, bias=bias, h0=h0, c0=c0,
     )  # fmt: skip
-    cell = np.empty((len(x), stack.width), stack.dtype)
-    return stack.forward(x, stack.schedule(layout), False, h, c, cell[None]), cell
+    cell = empty((len(x), stack.width), stack.dtype)
+    return stack.forward(x, layout, h, c, cell[None]), cell
 
 
 def fusion_lstm_grad(

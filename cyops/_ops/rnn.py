@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._arrays import empty
 from .._checks import Array, choice, clean, compute_dtype, flag, integer, shaped
 from .._lod import layout_of
 from .._recurrence import NONLINEARITIES, SIGMOID, TANH, CellWeights, Formula, Stack
@@ -122,8 +123,8 @@ def rnn(
     arrays = {"x": x, "hx": hx, "flatten_weights": flatten_weights}
     net = _Network(arrays, hidden_size, num_layers, bidirectional, bias, batch_first, nonlinearity)
     h = net.state("hx", hx)
-    trace = np.empty(net.trace_shape, net.dtype)
-    out = net.stack.forward(net.x, net.stack.schedule(net.layout), False, h, None, trace)
+    trace = empty(net.trace_shape, net.dtype)
+    out = net.stack.forward(net.x, net.layout, h, None, trace)
     reserve_space = net.swapped(trace.reshape(len(h), *out.shape[:2], h.shape[2]))
     return out, h if hx is None else h.reshape(np.shape(hx)), reserve_space
 

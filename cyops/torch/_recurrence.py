@@ -79,7 +79,7 @@ class _Recurrence(torch.autograd.Function):
             x, h, c, *weights = inputs
             stack = plan.stack(weights)
             state = plan.state(stack, h, c)
-            y = stack.forward(as_array(x), stack.schedule(plan.layout), False, *state)
+            y = stack.forward(as_array(x), plan.layout, *state)
             return as_tensors([y, *state])
         owner, results = _record(plan, *inputs)
         saved = (torch.from_numpy(owner), *inputs)
