@@ -29,20 +29,13 @@ class Adder(torch.nn.Module):
         return self.output(h[-1])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--save", metavar="FILE", help="where to save the trained weights")
-    options = parser.parse_args()
-
-    distributed.init_process_group("gloo")
+def train(steps: int) -> Adder:
     rank, processes = distributed.get_rank(), distributed.get_world_size()
     torch.manual_seed(0)
     model = DistributedDataParallel(Adder())
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    for step in range(1, options.steps + 1):
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, steps)
+    for step in range(1, steps + 1):
         batch = [torch.randn(length, 1) / 3 for length in torch.randint(2, 20, [BATCH]).tolist()]
         share = batch[rank::processes]
         errors = model(share) - torch.stack([sequence.sum(0) for sequence in share])
@@ -51,13 +44,29 @@ def main() -> None:
         (loss * processes).backward()  # the processes' gradients are averaged
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
-        if step % 20 == 0 or step == options.steps:
+        schedule.step()
+        if step % 50 == 0 or step == steps:
             total = loss.detach()
             distributed.all_reduce(total)
             if rank == 0:
                 print(f"step {step:4}  loss {total:.4f}", flush=True)
-    if options.save and rank == 0:
-        torch.save(model.module.state_dict(), options.save)
+    return model.module
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--save", metavar="FILE", help="where to save the trained weights")
+    options = parser.parse_args()
+
+    distributed.init_process_group("gloo")
+    # The DistributedDataParallel wrapper must be freed before the group. If it is the group's last
+    # owner, PyTorch joins gloo's threads while it holds the GIL, which they may be waiting for.
+    model = train(options.steps)
+    if options.save and distributed.get_rank() == 0:
+        torch.save(model.state_dict(), options.save)
     distributed.destroy_process_group()
 
 
