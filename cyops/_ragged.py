@@ -1,13 +1,14 @@
 """Conversions between lists of sequences, ragged batches and padded batches. Any dtype."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._checks import Array, any_array, flag
+from ._checks import Array, any_array, flag, is_floating
 from ._lod import Indices, LoD, LoDLike, padded_layout, ragged_lod
 
 
@@ -23,9 +24,46 @@ def _occupied(lengths: Indices, steps: int) -> Array:
     return np.arange(steps) < lengths[:, None]
 
 
+def _is_number(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuc" or is_floating(dtype)
+
+
+def _joined(parts: list[Array]) -> Array:
+    """Unlike NumPy, does not turn numbers into text."""
+    dtypes = {part.dtype for part in parts}
+    if len({_is_number(dtype) or dtype.kind for dtype in dtypes}) == 1:
+        with suppress(TypeError):
+            return np.concatenate(parts)
+    raise TypeError(f"arrays must have dtypes of one kind, got {sorted(map(str, dtypes))}")
+
+
+def _filler(value: Any, x: Array) -> Array:
+    """`value` as a row of `x`. The cast may round a float, but not cut, wrap or overflow."""
+    given = any_array("value", value)
+    if _is_number(x.dtype) and not _is_number(given.dtype):
+        raise TypeError(f"value must be a number, as x has dtype {x.dtype}, got {value!r}")
+    refusal = f"value must fit x's dtype {x.dtype} and rows of shape {x.shape[1:]}, got {value!r}"
+    if given.dtype.kind == "c" and x.dtype.kind != "c":
+        raise ValueError(refusal)
+    try:
+        with np.errstate(all="ignore"):
+            row = np.broadcast_to(given.astype(x.dtype), x.shape[1:])
+    except (ValueError, TypeError) as error:
+        raise ValueError(refusal) from error
+    if x.dtype.kind in "biu":
+        changed = row != given
+    elif x.dtype.kind in "SU":
+        changed = row != given.astype(x.dtype.kind)
+    else:
+        changed = _is_number(x.dtype) and np.isfinite(row) != np.isfinite(given)
+    if np.any(changed):
+        raise ValueError(refusal)
+    return row
+
+
 def pack(arrays: Iterable[ArrayLike]) -> tuple[Array, LoD]:
     """Joins sequences along their first axis. An empty list stands for an empty sequence."""
-    if not isinstance(arrays, Iterable):
+    if not np.iterable(arrays):
         raise TypeError(f"arrays must be a list of sequences, got {type(arrays).__name__}")
     given = list(arrays)
     if not given:
@@ -40,7 +78,7 @@ def pack(arrays: Iterable[ArrayLike]) -> tuple[Array, LoD]:
                 f"arrays[{n}] must have rows of shape {row_shape}, like arrays[{telling[0]}], "
                 f"got {parts[n].shape[1:]}"
             )
-    return np.concatenate([parts[n] for n in telling]), LoD([len(part) for part in parts])
+    return _joined([parts[n] for n in telling]), LoD([len(part) for part in parts])
 
 
 def unpack(x: ArrayLike, lod: LoDLike) -> list[Array]:
@@ -56,13 +94,7 @@ def pad(x: ArrayLike, lod: LoDLike, *, batch_first: bool = False, value: Any = 0
     lengths = ragged_lod(lod, len(x)).lengths
     steps = int(lengths.max(initial=0))
     leading = (len(lengths), steps) if batch_first else (steps, len(lengths))
-    padded = np.empty(leading + x.shape[1:], x.dtype)
-    try:
-        padded[...] = value
-        if x.dtype.kind in "iub" and (np.array(value, x.dtype) != value).any():
-            raise ValueError("the cast would change it")
-    except (ValueError, TypeError, OverflowError) as error:
-        raise ValueError(f"value must fit x's dtype {x.dtype}, got {value!r}") from error
+    padded = np.full(leading + x.shape[1:], _filler(value, x), x.dtype)
     (padded if batch_first else padded.swapaxes(0, 1))[_occupied(lengths, steps)] = x
     return padded
 

@@ -92,6 +92,7 @@ def test_bad_weights_change_nothing(change, error, message):
         ({"bias": "False"}, TypeError, "bias must be True or False"),
         ({"clip": 0}, ValueError, "clip must be positive"),
         ({"clip": np.nan}, ValueError, "clip must be positive"),
+        ({"clip": 10**400}, ValueError, "clip must fit a float"),
         ({"dtype": np.float16}, ValueError, "dtype must be float32 or float64"),
         ({"activations": ["Tanh"]}, ValueError, "activations must list 3"),
         ({"activations": ["Gelu", "Tanh", "Tanh"]}, ValueError, r"activations\[0\].*Gelu"),

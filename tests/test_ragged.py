@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -101,8 +102,6 @@ def test_an_empty_list_is_an_empty_sequence():
         (lambda: cyops.pack([]), "at least one"),
         (lambda: cyops.pack([np.ones((2, 3)), np.ones((2, 4))]), r"arrays\[1\].*\(3,\).*\(4,\)"),
         (lambda: cyops.pack([1, 2]), r"arrays\[0\] must have an axis"),
-        (lambda: cyops.pad([1, 2, 3], [1, 2], value=0.5), "value must fit"),
-        (lambda: cyops.pad([1, 2, 3], [1, 2], value=np.nan), "value must fit"),
         (lambda: cyops.unpad(np.ones((2, 3, 1)), [1, 3, 1]), "exceed the 2 padded steps, got 3"),
         (lambda: cyops.unpad(np.ones((2, 3, 1)), [1, 1]), "each of the 3 padded sequences"),
     ],
@@ -110,3 +109,39 @@ def test_an_empty_list_is_an_empty_sequence():
 def test_bad_conversions(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        ("f2", 0.1), ("f4", -np.inf), ("f4", [7, 8]), (ml_dtypes.bfloat16, 0.1), ("c8", 1j),
+        ("u1", 255.0), ("?", 0), ("U5", "<pad>"), ("S1", ""), ("O", None), ("m8[s]", 0),
+    ],
+)  # fmt: skip
+def test_pad_fills_any_dtype(dtype, value):
+    x = np.ones((3, 2), dtype)
+    want = np.full((2, 2, 2), value, dtype)
+    want[0], want[1, 1] = x[:2], x[2]
+    assert_same_bits(cyops.pad(x, [1, 2], value=value), want)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "error"),
+    [
+        ("i8", 0.5, ValueError), ("i8", np.nan, ValueError), ("u1", -1, ValueError),
+        ("?", 2, ValueError), ("f2", -1e9, ValueError), ("f4", np.complex64(1j), ValueError),
+        ("f4", [1, 2, 3], ValueError), ("U1", "<pad>", ValueError), ("f4", None, TypeError),
+        ("f4", "3", TypeError),
+    ],
+)  # fmt: skip
+def test_pad_refuses_a_value_that_it_would_have_to_change(dtype, value, error):
+    with pytest.raises(error, match="value must"):
+        cyops.pad(np.ones((3, 2), dtype), [1, 2], value=value)
+
+
+def test_pack_joins_dtypes_of_one_kind_only():
+    assert_same_bits(cyops.pack([np.int8([1]), np.float32([0.5])])[0], np.float32([1, 0.5]))
+    assert cyops.pack([["a"], ["bc"]])[0].tolist() == ["a", "bc"]
+    for arrays in ([[1, 2], ["a"]], [[1.0], np.ones(1, "M8[D]")], [[1.0], [None]], np.array(1)):
+        with pytest.raises(TypeError, match="arrays must"):
+            cyops.pack(arrays)

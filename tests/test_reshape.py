@@ -51,6 +51,8 @@ def test_empty_arrays():
         ((2, 3), [2, 3, 0], "within the 2 axes"),
         ((2, 3), [1.5, 4], "whole numbers"),
         ((2, 3), [2**32, 2**32], "the 6 elements"),
+        ((2, 3), [6] + [1] * 70, "NumPy can hold"),
+        ((0, 3), [0, 2**62, 2**62], "NumPy can hold"),
         ((0, 3), [3, 0], "the 0 elements"),
         ((0, 3), [0, -1], "empty axis"),
         ((0,), [3, 0], "within the 1 axes"),
@@ -66,7 +68,9 @@ def test_in_place_is_a_view_or_an_error():
     assert np.shares_memory(cyops.reshape(x[::2], [2, 2, 3], inplace=True), x)
     with pytest.raises(ValueError, match="x must be viewable"):
         cyops.reshape(x.T, [-1], inplace=True)
-    with pytest.raises(TypeError, match="x must be an array"):
-        cyops.reshape([1, 2], [2, 1], inplace=True)
+    assert np.shares_memory(cyops.reshape(memoryview(x), [-1], inplace=True), x)
+    for value in ([1, 2], range(2), 3.0, np.float32(3)):
+        with pytest.raises(TypeError, match="x must be an array"):
+            cyops.reshape(value, [-1, 1], inplace=True)
     with pytest.raises(ValueError, match="x_shape"):
         cyops.reshape_grad(x, [-1, 6])

@@ -238,6 +238,11 @@ def test_what_the_modules_cannot_run():
     module = cyops.torch.GRU(5, 4)
     with pytest.raises(TypeError, match="input must be a tensor, got ndarray"):
         module(x.numpy())
+    for odd in (x.to_sparse(), torch.nested.nested_tensor(list(x), layout=torch.jagged)):
+        with pytest.raises(TypeError, match="input must be a dense tensor"):
+            module(odd)
+    with pytest.raises(TypeError, match=r"hx must be a pair \(h, c\), got int"):
+        cyops.torch.LSTM(5, 4)(x, 0)
     module.bias_hh_l0.data = torch.zeros(3)
     with pytest.raises(RuntimeError, match=r"bias_hh_l0 must have shape \(12,\), got \(3,\)"):
         module(x)

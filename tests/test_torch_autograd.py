@@ -232,3 +232,9 @@ def test_exported_graphs_hold_pytorchs_operator(how):
         exported = torch.export.export(ours, (example,)).module()
     assert "gru" in str(exported.graph)
     assert_match(exported(x), theirs(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scripting_is_an_error():
+    with pytest.raises(RuntimeError, match="cannot be scripted"):
+        torch.jit.script(torch.nn.Sequential(modules("gru")[0]))

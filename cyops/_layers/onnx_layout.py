@@ -46,6 +46,8 @@ def _activations(kind: str, attributes: Mapping[str, Any], directions: int) -> l
     given = attributes.get("activations", USUAL_ACTIVATIONS[kind])
     if isinstance(given, (str, bytes)):
         given = [given]
+    if not np.iterable(given):
+        raise TypeError(f"activations must be a list of names, got {given!r}")
     names = [choice("activations", name, ACTIVATION_PARAMETERS) for name in given]
     if kind == "RNN" and len(names) == 2 and names[0] == names[1]:
         names = names[:directions]  # the operator's default lists two for any direction

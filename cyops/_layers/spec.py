@@ -133,7 +133,10 @@ class Spec(NamedTuple):
 def _number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError as error:
+        raise ValueError(f"{name} must fit a float, got {value}") from error
 
 
 def _activation(argument: str, value: Any) -> Activation:

@@ -28,21 +28,24 @@ def _resolve(requested: list[int], old: tuple[int, ...]) -> list[int]:
 
 
 def _reshaped(name: str, array: Array, shape: list[int], inplace: bool) -> Array:
-    if not flag("inplace", inplace):
-        return array.copy().reshape(shape)
-    view = array.reshape(shape)
-    if view.size and not np.may_share_memory(view, array):
+    try:
+        result = (array if inplace else array.copy()).reshape(shape)
+    except ValueError as error:  # too many axes, or absurd extents beside an empty one
+        raise ValueError(f"the shape must be one that NumPy can hold, got {shape}") from error
+    if inplace and result.size and not np.may_share_memory(result, array):
         raise ValueError(
             f"{name} must be viewable as {tuple(shape)} for inplace=True, "
             f"got shape {array.shape} with strides {array.strides}"
         )
-    return view
+    return result
 
 
 def _array(name: str, value: ArrayLike, inplace: bool) -> Array:
-    if isinstance(value, (list, tuple)) and flag("inplace", inplace):
+    array = any_array(name, value)
+    # A list or a scalar has no memory to view: each conversion makes a new array.
+    if flag("inplace", inplace) and array.size and not np.may_share_memory(array, value):
         raise TypeError(f"{name} must be an array for inplace=True, got {type(value).__name__}")
-    return any_array(name, value)
+    return array
 
 
 def reshape(x: ArrayLike, shape: ArrayLike, *, inplace: bool = False) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -97,6 +97,8 @@ def _initial_state(
         return [None, None]
     if len(sizes) == 1:
         return [_like("hx", hx, dtype, (*shape, sizes[0])), None]
+    if not isinstance(hx, (Sequence, Tensor)):
+        raise TypeError(f"hx must be a pair (h, c), got {type(hx).__name__}")
     if len(hx) != 2:
         raise RuntimeError(f"hx must be a pair (h, c), got {len(hx)} items")
     return [_like(f"hx[{i}]", hx[i], dtype, (*shape, size)) for i, size in enumerate(sizes)]
@@ -162,6 +164,9 @@ class _OnKernels(torch.nn.RNNBase):
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             return super().forward(input, hx)  # an exported graph holds PyTorch's own operator
         return _forward(self, input, hx)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError("cyops.torch cannot be scripted; use torch.export or torch.jit.trace")
 
 
 class LSTM(_OnKernels, torch.nn.LSTM):

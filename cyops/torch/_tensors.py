@@ -21,6 +21,9 @@ def checked(name: str, value: Any) -> Tensor:
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if not value.is_cpu:
         raise RuntimeError(f"{name} must be on the CPU for cyops.torch, got device {value.device}")
+    if value.layout is not torch.strided or value.is_nested:
+        got = "a nested one" if value.is_nested else value.layout
+        raise TypeError(f"{name} must be a dense tensor for cyops.torch, got {got}")
     if value.dtype in DTYPES:
         return value
     if value.dtype in (torch.bfloat16, torch.float16) and torch.is_autocast_enabled("cpu"):
