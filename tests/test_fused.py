@@ -181,3 +181,39 @@ def test_bad_upstream_gradient(rng, operator):
     arrays = arguments(operator, rng, [3, 2], 4, 5)
     with pytest.raises(ValueError, match=r"grad_hidden.*\(5, 5\), got \(4, 5\)"):
         getattr(cyops, operator + "_grad")(np.zeros((4, 5)), lod=[3, 2], **arrays)
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("lengths", [[0, 3, 0, 2, 0], [0, 0], []])
+def test_an_empty_sequence_has_no_rows_and_a_zero_state_gradient(rng, operator, lengths):
+    arrays = arguments(operator, rng, lengths, 4, 5)
+    hidden = leaves(getattr(cyops, operator)(lod=lengths, **arrays))[0]
+    assert hidden.shape == (sum(lengths), 5)
+    gradients = getattr(cyops, operator + "_grad")(hidden, lod=lengths, **arrays)
+    for state in gradients[4:]:
+        assert state.any(axis=1).tolist() == [length > 0 for length in lengths]
+    assert [weight.any() for weight in gradients[1:4]] == [any(lengths)] * 3
+
+
+def test_the_output_gate_peeps_at_the_new_cell():
+    zeros, bias = [[0] * 4], [[0, 0, 0, 0, 1, 1, 1]]
+    got = cyops.fusion_lstm([[0]], None, zeros, zeros, bias, [[0]], [[1]])
+    assert_close(np.ravel(got), [0.421029, 0.731059], 1e-6)
+
+
+def test_the_reset_gate_acts_before_the_product():
+    got = cyops.fusion_gru([[0]], None, [[0, 0, 0]], [[0, 0, 1]], [[0, 0, 1]], [[1]])
+    assert_close(got, [[0.952574]], 1e-6)
+
+
+@pytest.mark.parametrize("units", [3, 16, 35])
+@pytest.mark.parametrize("size", [90, 1e4, 1e38, np.inf])
+@pytest.mark.parametrize(
+    ("operator", "gates", "high"), [("fusion_lstm", 4, np.tanh(1)), ("fusion_gru", 3, 1)]
+)
+def test_gates_saturate(operator, gates, high, units, size):
+    ones = np.ones((1, gates * units), np.float32)
+    inputs = np.float32([[size], [-size]]), [1, 1], ones, ones.repeat(units, 0), ones
+    hidden = leaves(getattr(cyops, operator)(*inputs))[0]
+    assert_close(hidden, np.repeat([[high], [0]], units, axis=1))
+    assert_close(getattr(cyops, operator + "_grad")(hidden, *inputs).x, np.zeros((2, 1)))

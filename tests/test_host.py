@@ -95,6 +95,49 @@ def test_threadpoolctl_limits_apply():
         assert cyops.get_num_threads() == 1000
 
 
+@needs_openmp
+def test_the_later_of_a_limit_and_set_num_threads_wins():
+    code = """
+        import cyops, threadpoolctl
+        cyops.set_num_threads(4)
+        with threadpoolctl.threadpool_limits(2):
+            assert cyops.get_num_threads() == 2
+            cyops.set_num_threads(3)
+            assert cyops.get_num_threads() == 3
+            with threadpoolctl.threadpool_limits(1):
+                assert cyops.get_num_threads() == 1
+        assert cyops.get_num_threads() == 3
+    """
+    run_python(code, OMP_NUM_THREADS="8")
+
+
+@pytest.mark.parametrize(("quota", "most"), [(50000, 1), (150000, 1), (200000, 2)])
+def test_the_default_respects_a_container_quota(quota, most):
+    code = f"""
+        import builtins, io, numpy
+        real_open = open
+        def open_in_container(path, *arguments, **options):
+            if path == "/sys/fs/cgroup/cpu.max":
+                return io.StringIO("{quota} 100000")
+            return real_open(path, *arguments, **options)
+        builtins.open = open_in_container
+        {PRINT_THREADS}
+    """
+    assert 1 <= int(run_python(code, OMP_NUM_THREADS="64").stdout) <= most
+
+
+@pytest.mark.parametrize(
+    ("setting", "spins"),
+    [({}, 1000), ({"GOMP_SPINCOUNT": "77"}, 77), ({"OMP_WAIT_POLICY": "passive"}, 0)],
+)
+def test_idle_workers_spin_briefly_unless_told_otherwise(setting, spins):
+    environment = {"GOMP_SPINCOUNT": None, "OMP_WAIT_POLICY": None} | setting
+    shown = run_python("import cyops", OMP_DISPLAY_ENV="verbose", **environment).stderr
+    if "GOMP_SPINCOUNT" not in shown:
+        pytest.skip("built without GCC's OpenMP")
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shown
+
+
 @needs_linux
 def test_the_default_respects_affinity_and_omp_num_threads():
     assert run_python(PRINT_THREADS, OMP_NUM_THREADS="1").stdout == "1\n"

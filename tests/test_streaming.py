@@ -1,7 +1,9 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
-from models import map_state, model, one_way_models, random_input
-from support import assert_same_bits, leaves
+from models import both_passes, map_state, model, one_way_models, random_input
+from support import assert_all_close, assert_same_bits, leaves
 
 import cyops
 
@@ -36,6 +38,32 @@ def test_streams_do_not_disturb_each_other(rng, name):
         got[next_rows[streams]] = layer.step(x[next_rows[streams]], state, streams=streams)
         next_rows[streams] += 1
     assert_same_bits((got, state), (y, final))
+
+
+@one_way_models
+def test_threads_step_their_own_streams_of_one_state(rng, name):
+    layer, lengths = model(name), [50] * 4
+    x, state = random_input(rng, layer, lengths)
+    want = layer(x, lengths, state)
+
+    def run(stream, frames):
+        return [layer.step(frame[None], state, streams=[stream]) for frame in frames]
+
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(run, range(4), cyops.unpack(x, lengths)))
+    assert_same_bits((np.concatenate(leaves(outputs)), state), want)
+
+
+@one_way_models
+def test_gradients_flow_back_through_chunks(rng, name):
+    layer = model(name, dtype=np.float64)
+    x, state = random_input(rng, layer, [9])
+    y, final, want = both_passes(layer, x, None, state)
+    _, middle, first_backward = layer.vjp(x[:4], None, state)
+    second = layer.vjp(x[4:], None, middle)[2](y[4:], final)
+    first = first_backward(y[:4], second.state)
+    weights = [first.weights[key] + second.weights[key] for key in want.weights]
+    assert_all_close([np.concatenate([first.x, second.x]), first.state, weights], want)
 
 
 def test_a_call_leaves_its_state_alone(rng):

@@ -1,0 +1,87 @@
+"""The promise to users' programs: these names and parameters stay. Keywords may be added."""
+
+import inspect
+from operator import attrgetter
+
+import pytest
+
+import cyops
+
+FUSED = "is_reverse=False gate_activation='sigmoid' use_seq=None use_mkldnn=None"
+LSTM = (
+    "x lod weight_x weight_h bias h0=None c0=None * use_peepholes=None cell_activation='tanh' "
+    f"candidate_activation='tanh' {FUSED}"
+)
+GRU = f"x lod weight_x weight_h bias=None h0=None * origin_mode=False activation='tanh' {FUSED}"
+RNN = (
+    "* hidden_size num_layers=1 bidirectional=False bias=True batch_first=False nonlinearity='tanh'"
+)
+ROW_CONV = "x lod weight * batch_first=False out=None accumulate=False"
+CTC = "logits lod labels label_lod * blank=0 zero_infinity=False"
+LAYER = (
+    "input_size hidden_size num_layers=1 * bidirectional=False reverse=False bias=True "
+    "activations=None clip=None dtype rng=None"
+)
+SIGNATURES = {
+    "LoD": "lengths",
+    "LoD.from_offsets": "offsets",
+    "pack": "arrays",
+    "unpack": "x lod",
+    "pad": "x lod * batch_first=False value=0",
+    "unpad": "padded lod * batch_first=False",
+    "fusion_lstm": LSTM,
+    "fusion_lstm_grad": f"grad_hidden {LSTM} grad_cell=None",
+    "fusion_gru": GRU,
+    "fusion_gru_grad": f"grad_hidden {GRU}",
+    "rnn": f"x hx flatten_weights {RNN}",
+    "rnn_grad": f"grad_out grad_hy x hx flatten_weights reserve_space {RNN}",
+    "row_conv": ROW_CONV,
+    "row_conv_grad": f"grad_out {ROW_CONV}",
+    "log_softmax": "x axis=-1 * bfloat16=False out=None",
+    "log_softmax_grad": "grad_out y axis=-1 * bfloat16=False out=None",
+    "to_bfloat16": "x",
+    "from_bfloat16": "bits",
+    "reshape": "x shape * inplace=False",
+    "reshape_grad": "grad_out x_shape * inplace=False",
+    "ctc_loss": CTC,
+    "ctc_loss_and_grad": CTC,
+    "ctc_greedy_decode": "logits lod=None * blank=0",
+    "LSTM": f"{LAYER} proj_size=0 peepholes=False",
+    "GRU": f"{LAYER} reset_after=True",
+    "RNN": f"{LAYER} nonlinearity='tanh'",
+    "LSTM.from_torch": "state_dict * prefix=''",
+    "RNN.from_torch": "state_dict * nonlinearity prefix=''",
+    "LSTM.from_onnx": "W R B=None P=None",
+    "LSTM.from_keras": "weights * keras_version=None",
+    "LSTM.__call__": "self x lod=None state=None * batch_first=False",
+    "LSTM.vjp": "self x lod=None state=None * batch_first=False",
+    "LSTM.step": "self x state * streams=None",
+    "LSTM.zero_state": "self batch",
+    "LSTM.load_state_dict": "self mapping",
+    "LSTM.save": "self path",
+    "load": "path",
+    "load_onnx": "path",
+    "RowConvStream": "weight",
+    "RowConvStream.push": "self x",
+    "set_num_threads": "n",
+    "get_num_threads": "",
+    "show_config": "",
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    parameters = inspect.signature(attrgetter(name)(cyops)).parameters.values()
+    positional = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
+
+    def written(p):
+        return p.name if p.default is p.empty or p.name == "dtype" else f"{p.name}={p.default!r}"
+
+    want_positional, _, want_keywords = SIGNATURES[name].partition("*")
+    assert [written(p) for p in positional] == want_positional.split()
+    assert {written(p) for p in keywords} >= set(want_keywords.split())
+
+
+def test_every_public_name_is_listed():
+    assert set(cyops.__all__) == {name for name in SIGNATURES if "." not in name} | {"__version__"}
