@@ -94,7 +94,7 @@ def test_is_the_sum_over_all_paths(rng, labels):
 )
 def test_any_batch_and_layout(sizes, classes, blank, scale, dtype, layout):
     blank %= classes
-    rng = np.random.default_rng(sizes)
+    rng = np.random.default_rng(np.ravel(sizes))
     arguments = batch(rng, *zip(*sizes, strict=True), classes, dtype, scale, blank)
     want = assert_matches_twin(*arguments, blank)
     held = [AWKWARD[layout](np.asarray(argument)) for argument in arguments]
