@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ._arrays import empty
 from ._checks import Array, check_matrix, clean, compute_dtype
 from ._kernels import KERNELS
 from ._lod import layout_of
@@ -44,7 +45,7 @@ class RowConvStream:
 
     def _emit(self, rows: Array, held: int) -> Array:
         """The results of all but the last `held` rows, which go on waiting."""
-        y = np.empty((len(rows) - held, rows.shape[1]), rows.dtype)
+        y = empty((len(rows) - held, rows.shape[1]), rows.dtype)
         layout = layout_of(rows.shape, None)
         KERNELS[rows.dtype].row_conv(rows, layout, self._weight, y, False, get_num_threads(), held)
         self._waiting = rows[len(y) :].copy()

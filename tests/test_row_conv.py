@@ -1,3 +1,6 @@
+import ctypes
+import mmap
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -105,7 +108,7 @@ def test_agrees_with_the_twin(lengths, width, context, dtype, holders, batch_fir
     grad_out, x, weight = (
         AWKWARD[holder](array) for holder, array in zip(holders, (grad_out, x, weight), strict=True)
     )
-    got = both_passes(grad_out, x, lengths, weight, batch_first=bool(batch_first))
+    got = both_passes(grad_out, x, LoD(lengths), weight, batch_first=bool(batch_first))
     assert {array.dtype for array in got} == {np.dtype(dtype)}
     assert_all_close(got, want)
 
@@ -146,6 +149,26 @@ def test_padding_is_never_read(rng, batch_first):
     y, grad_x = (pad(a, lengths, batch_first=batch_first) for a in (y, grad_x))
     got = both_passes(grad_out, x, lengths, weight, batch_first=batch_first)
     assert_same_bits(got, (y, grad_x, grad_weight))
+
+
+def before_a_closed_page(array):
+    """A copy that ends where the readable memory does."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    end = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(end, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.parametrize("context", [1, 3, 19])
+@pytest.mark.parametrize("width", [1, 5, 17, 333])
+def test_nothing_past_the_end_of_an_array_is_read(rng, width, context):
+    grad_out, x, lengths, weight = random_case(rng, [161, 2, 1], width, context)
+    want = both_passes(grad_out, x, lengths, weight)
+    grad_out, x, weight = map(before_a_closed_page, (grad_out, x, weight))
+    assert_same_bits(both_passes(grad_out, x, lengths, weight), want)
 
 
 def test_padded_input_without_a_lod_is_full(rng):
@@ -213,6 +236,8 @@ def test_same_bits_alone_as_in_a_batch(rng, context):
         ({"weight": None}, TypeError, "weight must be an array of real numbers, got None"),
         ({"weight": np.ones((2, 3))}, ValueError, r"weight must.*2 features.*\(2, 3\)"),
         ({"weight": np.ones(2)}, ValueError, r"weight must have shape.*\(2,\)"),
+        ({"weight": np.ones((3, 2, 1))}, ValueError, r"weight must have shape.*\(3, 2, 1\)"),
+        ({"lod": LoD([3, 2])}, ValueError, "lod must sum to the 4 rows"),
         ({"lod": [3, 2]}, ValueError, "lod must sum to the 4 rows"),
         ({"lod": [5, -1]}, ValueError, "lod must not hold negative"),
         ({"lod": [0, 3, 4]}, ValueError, "LoD.from_offsets"),
@@ -223,7 +248,7 @@ def test_same_bits_alone_as_in_a_batch(rng, context):
     ],
 )
 def test_bad_input(change, error, message):
-    arguments = {"x": np.ones((4, 2)), "lod": [3, 1], "weight": np.ones((3, 2))} | change
+    arguments = {"x": np.ones((4, 2)), "lod": LoD([3, 1]), "weight": np.ones((3, 2))} | change
     with pytest.raises(error, match=message):
         row_conv(**arguments)
     with pytest.raises(error, match=message):

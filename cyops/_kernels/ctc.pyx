@@ -1,23 +1,6 @@
-# Connectionist temporal classification.
-#
-# The lattice holds probabilities, not their logarithms, so a step needs no log. Each has an
-# exponent of its own, so none underflows, however far it lies below the others. Position i of a
-# sequence's labels has two states: the blank before label i, and label i. The last has no label.
+# The CTC loss of a batch, and its gradient: a softmax of every row, then a lattice per sequence.
 
-from libc.math cimport NAN, isnan, log, sqrt
-from libc.stdint cimport int64_t
-from libc.string cimport memcpy
-
-cdef enum:
-    CTC_TABLE_BYTES = 1 << 19  # a longer lattice is kept in part, and the rest computed twice
-
-cdef struct CtcNumber:  # mantissa * 2 ** exponent; zero has the exponent -inf
-    vec mantissa
-    vec exponent
-
-cdef struct CtcStates:  # LANES positions
-    CtcNumber blank
-    CtcNumber label
+from libc.math cimport NAN, isnan
 
 cdef struct CtcJob:
     const real* logits  # (rows, classes)
@@ -29,159 +12,8 @@ cdef struct CtcJob:
     real* totals        # (rows,): the sum of exp(logit - peak)
     real* loss          # (sequences,)
     real* grad          # like logits, or NULL
-    int64_t* best       # (rows,): the likeliest class
     CtcStates* workspace
     Py_ssize_t workspace_size  # of each thread
-
-cdef struct CtcLattice:  # one sequence
-    const real* logits
-    const real* peaks
-    const int64_t* labels
-    Py_ssize_t steps, label_count, classes, blank
-    Py_ssize_t width        # of a row, in CtcStates
-    Py_ssize_t span         # steps in the table
-    vec* differs            # (width,): 1 where a label is unlike the one before it
-    real* by_position       # (width * LANES,): scratch
-    CtcStates* alpha        # (span + 1, width): row 0 precedes the span
-    CtcStates* emitted      # (span, width): exp(logit - peak)
-    CtcStates* beta         # (width,), with its step's emission
-    CtcStates* checkpoints  # (spans, width): row 0 of each span
-
-
-cdef inline CtcNumber ctc_zero() noexcept nogil:
-    return CtcNumber(splat(0), splat(-INFINITY))
-
-
-cdef inline vec ctc_scaled(CtcNumber a, vec exponent) noexcept nogil:
-    """a / 2 ** exponent, for an exponent no less than a's. The NaN of -inf - -inf gives 0."""
-    cdef vec shift = vmax(a.exponent - exponent, splat(-EXPONENT_BIAS))
-    return a.mantissa * power_of_two(shift + splat(ROUNDER))
-
-
-cdef inline CtcNumber ctc_add(CtcNumber a, CtcNumber b) noexcept nogil:
-    cdef vec exponent = vmax(a.exponent, b.exponent)
-    return CtcNumber(ctc_scaled(a, exponent) + ctc_scaled(b, exponent), exponent)
-
-
-cdef inline CtcNumber ctc_multiply(CtcNumber a, CtcNumber b) noexcept nogil:
-    """The product, with its mantissa in [1, 2)."""
-    cdef vec mantissa = a.mantissa * b.mantissa
-    cdef vec carry = exponent_of(mantissa)
-    return CtcNumber(
-        mantissa * power_of_two(splat(ROUNDER) - carry), a.exponent + b.exponent + carry
-    )
-
-
-cdef inline CtcNumber ctc_choose(vec condition, CtcNumber yes, CtcNumber no) noexcept nogil:
-    return CtcNumber(
-        if_less(splat(0), condition, yes.mantissa, no.mantissa),
-        if_less(splat(0), condition, yes.exponent, no.exponent),
-    )
-
-
-cdef inline CtcNumber ctc_exp(vec logit, vec peak) noexcept nogil:
-    """exp(logit - peak). What the subtraction rounds off is put back, as paths add it up."""
-    cdef vec gap = logit - peak
-    cdef vec taken = logit - gap
-    cdef vec lost = (logit - (gap + taken)) + (taken - peak)
-    cdef vec exponent = madd(gap, splat(M_LOG2E), splat(ROUNDER)) - splat(ROUNDER)
-    # ln 2 in parts so short that their products with a million are exact, even without FMA.
-    cdef vec rest = madd(exponent, splat(-11.0 / 16), gap)
-    rest = madd(exponent, splat(-3.0 / 512), rest)
-    rest = madd(exponent, splat(7.0 / 32768), rest)
-    rest = madd(exponent, splat(-1.42860682030941723e-6), rest) + lost
-    # Only a gap that is infinite, or too large for its exponent to be exact, meets these bounds.
-    return CtcNumber(vexp(vmin(vmax(rest, splat(-1)), splat(1))), exponent)
-
-
-cdef void ctc_start(CtcStates* row, Py_ssize_t width, Py_ssize_t position) noexcept nogil:
-    """Puts all of the probability on one blank."""
-    cdef Py_ssize_t i
-    for i in range(width):
-        row[i].blank = ctc_zero()
-        row[i].label = ctc_zero()
-    (<real*>&row[position // LANES].blank.mantissa)[position % LANES] = 1
-    (<real*>&row[position // LANES].blank.exponent)[position % LANES] = 0
-
-
-cdef void ctc_forward(const CtcLattice* lattice, Py_ssize_t first, Py_ssize_t steps) noexcept nogil:
-    """Fills the tables for `steps` steps from step `first`."""
-    cdef Py_ssize_t width = lattice.width, step, i
-    cdef const real* logits
-    cdef CtcStates* row
-    cdef CtcNumber blank, before, below, arrived
-    cdef vec peak
-    for step in range(steps):
-        logits = lattice.logits + (first + step) * lattice.classes
-        for i in range(lattice.label_count):
-            lattice.by_position[i] = logits[lattice.labels[i]]
-        for i in range(lattice.label_count, width * LANES):
-            lattice.by_position[i] = -INFINITY
-        peak = splat(lattice.peaks[first + step])
-        blank = ctc_exp(splat(logits[lattice.blank]), peak)
-        row = lattice.emitted + step * width
-        for i in range(width):
-            row[i].blank = blank
-            row[i].label = ctc_exp(load(lattice.by_position + i * LANES), peak)
-
-    cdef const CtcStates* emitted
-    for step in range(steps):
-        row = lattice.alpha + step * width
-        emitted = lattice.emitted + step * width
-        below = ctc_zero()
-        for i in range(width):
-            before.mantissa = previous_lanes(below.mantissa, row[i].label.mantissa)
-            before.exponent = previous_lanes(below.exponent, row[i].label.exponent)
-            below = row[i].label
-            blank = ctc_add(row[i].blank, before)
-            arrived = ctc_add(below, ctc_choose(lattice.differs[i], blank, row[i].blank))
-            row[width + i].blank = ctc_multiply(blank, emitted[i].blank)
-            row[width + i].label = ctc_multiply(arrived, emitted[i].label)
-
-
-cdef void ctc_backward(const CtcLattice* lattice, Py_ssize_t steps, real* grad) noexcept nogil:
-    """Takes beta back through the tables, and each class's posterior off `grad`."""
-    cdef Py_ssize_t width = lattice.width, step, i
-    cdef CtcStates* beta = lattice.beta
-    cdef CtcStates* row
-    cdef CtcNumber blank, label, entered, above
-    cdef vec top, blanks, labels, weight
-    for step in range(steps - 1, -1, -1):
-        row = lattice.alpha + (step + 1) * width
-        above = ctc_zero()
-        for i in range(width - 1, -1, -1):
-            blank = ctc_add(beta[i].blank, beta[i].label)
-            entered = ctc_choose(lattice.differs[i], blank, beta[i].blank)
-            label.mantissa = next_lanes(entered.mantissa, above.mantissa)
-            label.exponent = next_lanes(entered.exponent, above.exponent)
-            label = ctc_add(beta[i].label, label)
-            above = entered
-            beta[i].blank = ctc_multiply(blank, lattice.emitted[step * width + i].blank)
-            beta[i].label = ctc_multiply(label, lattice.emitted[step * width + i].label)
-            row[i].blank = ctc_multiply(blank, row[i].blank)
-            row[i].label = ctc_multiply(label, row[i].label)
-
-    # Each step is divided by its own sum, which cancels the rounding that its states share.
-    cdef real scale
-    cdef real* target
-    for step in range(steps):
-        row = lattice.alpha + (step + 1) * width
-        top = splat(-INFINITY)
-        for i in range(width):
-            top = vmax(top, vmax(row[i].blank.exponent, row[i].label.exponent))
-        top = max_lanes(top)
-        blanks = splat(0)
-        labels = splat(0)
-        for i in range(width):
-            weight = ctc_scaled(row[i].label, top)
-            store(lattice.by_position + i * LANES, weight)
-            labels = labels + weight
-            blanks = blanks + ctc_scaled(row[i].blank, top)
-        scale = 1 / first_lane(sum_lanes(blanks + labels))
-        target = grad + step * lattice.classes
-        target[lattice.blank] -= scale * first_lane(sum_lanes(blanks))
-        for i in range(lattice.label_count):
-            target[lattice.labels[i]] -= scale * lattice.by_position[i]
 
 
 cdef Py_ssize_t ctc_plan(
@@ -198,54 +30,7 @@ cdef Py_ssize_t ctc_plan(
     lattice.blank = job.blank
     if lattice.label_count > lattice.steps:
         return 0
-    cdef Py_ssize_t width = lattice.label_count // LANES + 1
-    cdef Py_ssize_t span = CTC_TABLE_BYTES // (2 * width * sizeof(CtcStates))
-    span = max(1, min(lattice.steps, max(span, <Py_ssize_t>sqrt(lattice.steps) if job.grad else 0)))
-    lattice.width = width
-    lattice.span = span
-    if workspace:
-        lattice.differs = <vec*>workspace
-        lattice.by_position = <real*>(lattice.differs + width)
-        lattice.beta = workspace + width
-        lattice.alpha = lattice.beta + width
-        lattice.emitted = lattice.alpha + (span + 1) * width
-        lattice.checkpoints = lattice.emitted + span * width
-    return (3 + 2 * span + (ceil_div(lattice.steps, span) if job.grad else 0)) * width
-
-
-cdef double ctc_align(const CtcLattice* lattice, real* grad) noexcept nogil:
-    """The logarithm of the sum over all alignments. Updates `grad`, if any, unless that is -inf."""
-    cdef Py_ssize_t width = lattice.width, span = lattice.span, last = lattice.label_count, i
-    cdef Py_ssize_t spans = ceil_div(lattice.steps, span), steps
-    cdef size_t row_bytes = width * sizeof(CtcStates)
-    for i in range(width * LANES):
-        (<real*>lattice.differs)[i] = 0 < i < last and lattice.labels[i] != lattice.labels[i - 1]
-    ctc_start(lattice.alpha, width, 0)
-    for i in range(spans):
-        if grad:
-            memcpy(lattice.checkpoints + i * width, lattice.alpha, row_bytes)
-        steps = min(span, lattice.steps - i * span)
-        ctc_forward(lattice, i * span, steps)
-        memcpy(lattice.alpha, lattice.alpha + steps * width, row_bytes)
-
-    # Alignments end on the last blank or on the label before it.
-    cdef const CtcStates* end = lattice.alpha + last // LANES
-    cdef CtcNumber total = (end - 1).label if last >= LANES else ctc_zero()
-    total.mantissa = previous_lanes(total.mantissa, end.label.mantissa)
-    total.exponent = previous_lanes(total.exponent, end.label.exponent)
-    total = ctc_add(total, end.blank)
-    cdef double result = (
-        log((<real*>&total.mantissa)[last % LANES]) + (<real*>&total.exponent)[last % LANES] * M_LN2
-    )
-    if grad and result > -INFINITY:
-        ctc_start(lattice.beta, width, last)
-        for i in range(spans - 1, -1, -1):
-            if i < spans - 1:
-                memcpy(lattice.alpha, lattice.checkpoints + i * width, row_bytes)
-                ctc_forward(lattice, i * span, span)
-            steps = min(span, lattice.steps - i * span)
-            ctc_backward(lattice, steps, grad + i * span * lattice.classes)
-    return result
+    return ctc_place(lattice, job.grad != NULL, workspace)
 
 
 cdef void ctc_sequence_task(void* argument, Py_ssize_t sequence, int thread) noexcept nogil:
@@ -271,22 +56,21 @@ cdef void ctc_sequence_task(void* argument, Py_ssize_t sequence, int thread) noe
             grad[i] = fill
 
 
-cdef inline Range ctc_task_rows(const CtcJob* job, Py_ssize_t index) noexcept nogil:
-    cdef Py_ssize_t rows = ceil_div(SOFTMAX_TASK, job.classes)
-    return Range(index * rows, min(job.rows, (index + 1) * rows))
+cdef inline Py_ssize_t ctc_task_rows(Py_ssize_t classes) noexcept nogil:
+    return ceil_div(SOFTMAX_TASK, classes)
 
 
-cdef void ctc_run_rows(Task task, CtcJob* job, int threads, double cost_of_vector) noexcept nogil:
-    run_tasks(
-        task, job, ceil_div(job.rows, ceil_div(SOFTMAX_TASK, job.classes)),
-        useful_threads(threads, cost_of_vector * job.rows * (ceil_div(job.classes, LANES) + 1)),
-    )
+cdef void ctc_run_rows(
+    Task task, void* job, Py_ssize_t rows, Py_ssize_t classes, int threads, double cost_of_vector
+) noexcept nogil:
+    threads = useful_threads(threads, cost_of_vector * rows * (ceil_div(classes, LANES) + 1))
+    run_tasks(task, job, ceil_div(rows, ctc_task_rows(classes)), threads)
 
 
 cdef void ctc_softmax_task(void* argument, Py_ssize_t index, int thread) noexcept nogil:
     """Each row's peak and total. The gradient starts as the softmax."""
     cdef const CtcJob* job = <CtcJob*>argument
-    cdef Range rows = ctc_task_rows(job, index)
+    cdef Range rows = piece(job.rows, ctc_task_rows(job.classes), index)
     cdef Py_ssize_t count = job.classes, group = softmax_group(count), first, stop, row, i
     cdef const real* x
     cdef real* out
@@ -309,7 +93,7 @@ cdef void ctc_softmax_task(void* argument, Py_ssize_t index, int thread) noexcep
             out = job.grad + row * count
             scale = splat(1 / job.totals[row])
             for i from 0 <= i < count by LANES:
-                softmax_store(out + i, count - i, softmax_load(out + i, count - i, 0) * scale)
+                store_up_to(out + i, count - i, load_up_to(out + i, count - i, 0) * scale)
 
 
 def ctc_loss(
@@ -319,7 +103,6 @@ def ctc_loss(
 ):
     """Writes each sequence's loss and, unless `grad` is None, the gradient of their sum."""
     cdef CtcJob job
-    cdef real[:, ::1] by_row = np.empty((2, logits.shape[0]), DTYPE)
     job.logits = &logits[0, 0]
     job.rows = logits.shape[0]
     job.classes = logits.shape[1]
@@ -327,8 +110,9 @@ def ctc_loss(
     job.offsets = &offsets[0]
     job.labels = &labels[0]
     job.label_offsets = &label_offsets[0]
-    job.peaks = &by_row[0, 0]
-    job.totals = &by_row[1, 0]
+    cdef Buffer by_row = Buffer(2 * job.rows * sizeof(real))
+    job.peaks = <real*>by_row.data
+    job.totals = job.peaks + job.rows
     job.loss = &loss[0]
     job.grad = NULL if grad is None else &grad[0, 0]
 
@@ -342,44 +126,8 @@ def ctc_loss(
             job.workspace_size = max(job.workspace_size, size)
             work += (250.0 if job.grad else 100.0) * lattice.steps * lattice.width
     cdef int aligners = max(1, min(useful_threads(threads, work), sequences))
-    workspace = np.empty((aligners * job.workspace_size + 1, sizeof(CtcStates)), np.uint8)
-    cdef char* start = <char*>softmax_address(workspace)
-    job.workspace = <CtcStates*>(start + -<size_t>start % sizeof(CtcStates))
+    cdef Buffer workspace = Buffer(aligners * job.workspace_size * sizeof(CtcStates))
+    job.workspace = <CtcStates*>workspace.data
     with nogil:
-        ctc_run_rows(ctc_softmax_task, &job, threads, SOFTMAX_COST)
+        ctc_run_rows(ctc_softmax_task, &job, job.rows, job.classes, threads, SOFTMAX_COST)
         run_tasks(ctc_sequence_task, &job, sequences, aligners)
-
-
-cdef inline vec ctc_rank(const real* logits, Py_ssize_t left) noexcept nogil:
-    return vmin(softmax_load(logits, left, -INFINITY), splat(INFINITY))  # NaN ranks as inf
-
-
-cdef void ctc_best_task(void* argument, Py_ssize_t index, int thread) noexcept nogil:
-    cdef const CtcJob* job = <CtcJob*>argument
-    cdef Range rows = ctc_task_rows(job, index)
-    cdef Py_ssize_t count = job.classes, row, i
-    cdef const real* x
-    cdef vec peak, found  # found: minus the first lane that holds the peak
-    cdef vec lanes = lane_numbers()
-    for row in range(rows.start, rows.stop):
-        x = job.logits + row * count
-        peak = splat(-INFINITY)
-        for i from 0 <= i < count by LANES:
-            peak = vmax(peak, ctc_rank(x + i, count - i))
-        peak = max_lanes(peak)
-        for i from 0 <= i < count by LANES:
-            found = max_lanes(if_less(ctc_rank(x + i, count - i), peak, splat(-LANES), -lanes))
-            if first_lane(found) > -LANES:
-                job.best[row] = i - <Py_ssize_t>first_lane(found)
-                break
-
-
-def ctc_best_classes(const real[:, ::1] logits, int64_t[::1] best, int threads):
-    """Writes the first class with each row's largest logit."""
-    cdef CtcJob job
-    job.logits = &logits[0, 0]
-    job.rows = logits.shape[0]
-    job.classes = logits.shape[1]
-    job.best = &best[0]
-    with nogil:
-        ctc_run_rows(ctc_best_task, &job, threads, 8)

@@ -1,24 +1,10 @@
 # log_softmax and its gradient over the middle axis of (outer, count, inner).
 #
-# With inner = 1 a vector runs along a row; otherwise each lane has a column of its own. Short runs
-# are summed in vectors and their sums in double, which keeps any length accurate.
-
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
-from libc.math cimport INFINITY
+# With inner = 1 a vector runs along a row; otherwise each lane has a column of its own.
 
 cdef enum:
-    SOFTMAX_RUN = 32          # vectors that are summed before moving to double
-    SOFTMAX_NARROW = 48       # rows up to this long are transposed
-    SOFTMAX_STRIP = 256       # columns in a tile, at most
-    SOFTMAX_COST = 20         # vector operations for each vector of input
-    SOFTMAX_LONG = 1 << 19    # bytes in a row that does not stay in cache
-    SOFTMAX_TASK = 16384      # elements in a task, unless one tile has more
-    SOFTMAX_CACHED = 2048     # elements of short rows that go through each pass together
-
-cdef enum SoftmaxTerm:
-    SOFTMAX_PLAIN  # x
-    SOFTMAX_EXP    # exp(x - peak)
-    SOFTMAX_KEPT   # the same, also written to out
+    SOFTMAX_NARROW = 48  # rows up to this long are transposed
+    SOFTMAX_STRIP = 256  # columns in a tile, at most
 
 cdef struct SoftmaxJob:
     const void* x  # the input, or the upstream gradient
@@ -30,106 +16,16 @@ cdef struct SoftmaxJob:
     real* widened            # (threads, 1 or 2, slabs, count, strip), for 16-bit storage
 
 
-cdef inline vec softmax_load(const real* source, Py_ssize_t left, real fill) noexcept nogil:
-    return load(source) if left >= LANES else load_part(source, left, splat(fill))
-
-
-cdef inline void softmax_store(real* target, Py_ssize_t left, vec v) noexcept nogil:
-    if left >= LANES:
-        store(target, v)
-    else:
-        store_part(target, left, v)
-
-
-cdef inline vec softmax_peak(const real* x, Py_ssize_t count) noexcept nogil:
-    """A row's maximum, in every lane. A NaN may be passed over."""
-    cdef vec peak = softmax_load(x, count, -INFINITY)
-    cdef Py_ssize_t i = LANES
-    while i + 4 * LANES <= count:
-        peak = vmax(peak, vmax(
-            vmax(load(x + i), load(x + i + LANES)),
-            vmax(load(x + i + 2 * LANES), load(x + i + 3 * LANES)),
-        ))
-        i += 4 * LANES
-    while i < count:
-        peak = vmax(peak, load(x + min(i, count - LANES)))
-        i += LANES
-    return max_lanes(peak)
-
-
-cdef inline vec softmax_add_exp(vec total, vec x, vec* term) noexcept nogil:
-    """total + exp(x) for x <= 0. In float32 it is good to 2e-7 of the largest term, exp(0).
-
-    A sum needs no more, which saves a quarter of the work of vexp_nonpositive.
-    """
-    if REAL_BITS == 64:
-        term[0] = vexp_nonpositive(x)
-        return total + term[0]
-    x = vmax(splat(-EXPONENT_BIAS * M_LN2), x)
-    cdef vec rounded = madd(x, splat(M_LOG2E), splat(ROUNDER))
-    cdef vec r = madd(rounded - splat(ROUNDER), splat(-M_LN2), x)
-    cdef vec series = madd(splat(0.00829031473), r, splat(0.04189793))  # a minimax fit
-    series = madd(madd(series, r, splat(0.166676362)), r, splat(0.499991495))
-    series = madd(madd(series, r, splat(0.999999707)), r, splat(1))
-    term[0] = series * power_of_two(rounded)
-    return madd(series, power_of_two(rounded), total)
-
-
-cdef inline vec softmax_add(
-    SoftmaxTerm kind, vec total, const real* x, real* out, Py_ssize_t left, vec peak,
-    Py_ssize_t ahead,
-) noexcept nogil:
-    """Adds one vector of terms. Meanwhile `out` and `x + ahead` come into cache for later."""
-    prefetch(x + ahead)
-    prefetch(out)
-    if kind == SOFTMAX_PLAIN:
-        return total + softmax_load(x, left, 0)
-    cdef vec term
-    total = softmax_add_exp(total, softmax_load(x, left, -INFINITY) - peak, &term)
-    if kind == SOFTMAX_KEPT:
-        softmax_store(out, left, term)
-    return total
-
-
-cdef inline Py_ssize_t softmax_group(Py_ssize_t count) noexcept nogil:
-    """Short rows take each pass in groups, which hides its latency and shares the logarithm."""
-    return max(1, min(<Py_ssize_t>LANES, SOFTMAX_CACHED // count))
-
-
-cdef inline real softmax_total(
-    SoftmaxTerm kind, const real* x, real* out, Py_ssize_t count, vec peak
-) noexcept nogil:
-    """The sum of a row's terms."""
-    cdef Py_ssize_t ahead = softmax_group(count) * count
-    if count * sizeof(real) > SOFTMAX_LONG:  # what came into cache now would be gone when needed
-        ahead = 512  # enough to hide the latency of memory
-        out = out if kind == SOFTMAX_KEPT else <real*>x
-    cdef double total = 0
-    cdef Py_ssize_t i = 0, stop
-    cdef vec run
-    while i < count:
-        stop = min(i + SOFTMAX_RUN * LANES, count)
-        run = splat(0)
-        while i + LANES <= stop:
-            run = softmax_add(kind, run, x + i, out + i, LANES, peak, ahead)
-            i += LANES
-        if i < stop:
-            run = softmax_add(kind, run, x + i, out + i, stop - i, peak, ahead)
-            i = stop
-        total += first_lane(sum_lanes(run))
-    return total
-
-
 cdef inline void softmax_finish(
     bint backward, const real* x, const real* y, real* out, Py_ssize_t i, Py_ssize_t left,
     vec peak, vec total,
 ) noexcept nogil:
     """Writes one vector of the result. Going forward, `total` is already a logarithm."""
-    cdef vec v = softmax_load(x + i, left, 0)
+    cdef vec v = load_up_to(x + i, left, 0)
     if backward:
-        softmax_store(out + i, left, madd(vexp(softmax_load(y + i, left, 0)), -total, v))
+        store_up_to(out + i, left, madd(vexp(load_up_to(y + i, left, 0)), -total, v))
     else:
-        softmax_store(out + i, left, (v - peak) - total)
+        store_up_to(out + i, left, (v - peak) - total)
 
 
 cdef inline void softmax_narrow_totals(
@@ -323,15 +219,6 @@ cdef void softmax_task(void* argument, Py_ssize_t index, int thread) noexcept no
         round_to_halves(<uint16_t*>job.out + start, x + piece * length, length, job.storage)
 
 
-cdef void* softmax_address(array) except NULL:
-    """Where a contiguous array starts, whatever its dtype and rank."""
-    cdef Py_buffer view
-    PyObject_GetBuffer(array, &view, PyBUF_SIMPLE)
-    cdef void* address = view.buf
-    PyBuffer_Release(&view)
-    return address
-
-
 def log_softmax(x, y, out, tuple shape, Py_ssize_t axis, int storage, int threads):
     """out = log_softmax(x) or, given `y`, its gradient from the upstream x. Not for empty x."""
     cdef SoftmaxJob job
@@ -342,9 +229,9 @@ def log_softmax(x, y, out, tuple shape, Py_ssize_t axis, int storage, int thread
         job.outer *= <Py_ssize_t>shape[i]
     for i in range(axis + 1, len(shape)):
         job.inner *= <Py_ssize_t>shape[i]
-    job.x = softmax_address(x)
-    job.y = NULL if y is None else softmax_address(y)
-    job.out = softmax_address(out)
+    job.x = view_of(x).data
+    job.y = view_of(y).data
+    job.out = view_of(out).data
     job.storage = storage
 
     cdef Py_ssize_t vectors = (
@@ -356,8 +243,10 @@ def log_softmax(x, y, out, tuple shape, Py_ssize_t axis, int storage, int thread
     job.slabs = min(job.outer, ceil_div(SOFTMAX_TASK, job.count * job.strip))
     cdef Py_ssize_t tasks = ceil_div(job.outer, job.slabs) * ceil_div(job.inner, job.strip)
     threads = min(threads, tasks)
+    cdef Py_ssize_t task_bytes = job.slabs * job.count * job.strip * sizeof(real)
+    cdef Buffer widened
     if storage != AS_REAL:
-        widened = np.empty((threads, 2 if job.y else 1, job.slabs, job.count, job.strip), DTYPE)
-        job.widened = <real*>softmax_address(widened)
+        widened = Buffer(threads * (2 if job.y else 1) * task_bytes)
+        job.widened = <real*>widened.data
     with nogil:
         run_tasks(softmax_task, &job, tasks, threads)

@@ -1,217 +1,217 @@
-# Row convolution and its gradients. Each is a correlation down one column of vectors, a strip:
-#
-#     result[i] = sum over k, in rising order, of taps[k] * signal[i + k]
+# Row convolution and its gradients, each as a correlation down the columns of a sequence:
 #
 #     result         signal                    taps
 #     out            x                         weight
 #     grad_x         grad_out, last row first  weight
 #     grad_weight    grad_out, last row first  x, last row first
 #
-# A task takes a band of rows by a panel of strips. It copies a chunk of rows at a time into
-# contiguous strips, because rows at their own stride are unaligned and collide in the cache.
+# A task takes a band of the batch's rows by a panel of its columns. The band falls into chunks,
+# each within one sequence, and a chunk into blocks. Rows are read where they lie or, when the cache
+# would serve them badly there, from copies.
 
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int64_t
-from libc.stdlib cimport free, malloc
-
-cdef extern from * nogil:
-    void conv_unroll "_Pragma(\"GCC unroll 32\") //"()
+from libc.string cimport memset
 
 cdef enum:
-    CONV_TILE = 5    # tiles are 1, 2 or 4 times this many results
-    CONV_TAPS = 4    # taps held in registers
-    CONV_BANDS = 16  # at most
+    CONV_SHORT = 8           # a context up to this leaves the time to the memory
+    CONV_LONG = 32           # one above this has enough arithmetic to hide its stores
+    CONV_WIDE = 256          # columns from which a few rows at a time make a worthwhile block
+    CONV_WINDOW = 192 << 10  # bytes of a panel's weights and of the rows that one block uses
+    CONV_LARGE = 6 << 20     # bytes of an array that is unlikely to stay in the cache
 
 cdef struct ConvBand:
     Py_ssize_t sequence  # where it begins
     Py_ssize_t step
     Py_ssize_t rows
 
+cdef struct ConvScratch:
+    Rows weight  # (context, panel)
+    Rows signal  # (chunk + context, panel)
+    Rows x       # (chunk, panel)
+
 cdef struct ConvJob:
-    const real* signal
-    const real* weight
-    const real* x        # NULL in the forward pass
+    real* signal
+    real* x               # NULL in the forward pass
     real* result
-    real* grad_weight
+    Py_ssize_t size       # reals in `signal`, and in `x`
+    Rows weight           # (context, width)
+    Rows grad_weight
+    Rows partial          # (bands * context, width): each band's share of grad_weight
+    bint add_result, add_grad_weight
     const int64_t* lengths
     const int64_t* starts
-    Py_ssize_t stride    # reals from one step to the next
-    Py_ssize_t width
-    Py_ssize_t context
-    bint add_result
-    bint add_grad_weight
-    Py_ssize_t chunk     # rows
-    Py_ssize_t pitch     # vectors from one copied strip to the next
-    Py_ssize_t strips
-    Py_ssize_t panels
-    Py_ssize_t band_count
-    ConvBand bands[CONV_BANDS]
-    vec* partial         # (bands, strips, context): each band's share of grad_weight
-    vec* scratch         # (threads, scratch_size)
-    Py_ssize_t scratch_size
+    Py_ssize_t stride     # reals from one step to the next
+    Py_ssize_t width, context
+    Py_ssize_t band_count, panels
+    Py_ssize_t panel      # columns, in whole vectors
+    Py_ssize_t chunk      # rows
+    Py_ssize_t block      # rows
+    bint copies, prefetches
+    ConvBand* bands
+    ConvScratch* scratch  # one for each thread
+
+cdef struct ConvChunk:  # in the order of the correlation
+    Rows signal   # (rows, columns): it looks ahead of the results
+    Rows x        # (results, columns)
+    Rows result   # (results, columns)
+    Rows partial  # (context, columns)
+    Py_ssize_t rows, results, columns
+    bint copies
 
 
-cdef inline void conv_apply_taps(
-    vec* sums, int height, const vec* taps, int count, const vec* signal, Py_ssize_t rows
+cdef inline void conv_copy(Rows target, Rows source, Range rows, Py_ssize_t columns) noexcept nogil:
+    """Fills out the last vector of each row with zeros."""
+    cdef Py_ssize_t row, i, whole = columns - columns % LANES
+    for row in range(rows.start, rows.stop):
+        for i in range(whole // LANES):
+            store(row_at(target, row) + i * LANES, load(row_at(source, row) + i * LANES))
+        if whole < columns:
+            store(
+                row_at(target, row) + whole,
+                load_part(row_at(source, row) + whole, columns - whole, splat(0)),
+            )
+
+
+cdef inline void conv_apply_weight(
+    const ConvJob* job, const ConvChunk* chunk, const ConvScratch* scratch
 ) noexcept nogil:
-    """Loads each row once for all `count` taps. Terms past the last row are left out, not zero."""
-    cdef vec held[CONV_TAPS]
-    cdef vec value
-    cdef int k, row = 0
-    for k in range(count):
-        held[k] = taps[k]
-    conv_unroll()
-    while row < height + count - 1:
-        if row >= rows:
-            return
-        value = signal[row]
-        for k in range(count):
-            if 0 <= row - k < height:
-                sums[row - k] = madd(held[k], value, sums[row - k])
-        row += 1
+    """Writes the chunk's results. Copies are made just before use, while the next block loads."""
+    cdef Correlation sums
+    cdef Range block = Range(0, 0), fresh = Range(0, 0)
+    cdef Py_ssize_t to_next_block = job.block * chunk.result.stride
+    sums.taps = scratch.weight
+    sums.count = job.context
+    sums.columns = chunk.columns
+    sums.add = job.add_result
+    sums.ahead[0] = sums.ahead[1] = 0
+    if job.prefetches:
+        sums.ahead[0] = row_at(chunk.signal, job.context - 1) - chunk.result.data + to_next_block
+        if job.x:
+            sums.ahead[1] = job.x - job.result + to_next_block
+        elif job.context <= CONV_LONG:
+            sums.ahead[1] = to_next_block
+    while block.stop < chunk.results:
+        block = Range(block.stop, min(block.stop + job.block, chunk.results))
+        fresh = Range(fresh.stop, min(block.stop + job.context - 1, chunk.rows))
+        if chunk.copies:
+            conv_copy(scratch.signal, chunk.signal, fresh, chunk.columns)
+            if job.x:
+                conv_copy(scratch.x, chunk.x, block, chunk.columns)
+        sums.result = rows_from(chunk.result, block.start, 1)
+        sums.results = block.stop - block.start
+        sums.signal = rows_from(scratch.signal if chunk.copies else chunk.signal, block.start, 1)
+        sums.rows = fresh.stop - block.start
+        correlate(&sums)
 
 
-cdef inline int conv_tile(
-    int height, vec* result, Py_ssize_t results, bint add,
-    const vec* taps, Py_ssize_t count, const vec* signal, Py_ssize_t rows,
+cdef inline void conv_add_to_partial(
+    const ConvJob* job, const ConvChunk* chunk, const ConvScratch* scratch
 ) noexcept nogil:
-    cdef vec sums[4 * CONV_TILE]
-    cdef Py_ssize_t k = 0
-    cdef int i = 0
-    conv_unroll()
-    while i < height:
-        sums[i] = splat(0)
-        i += 1
-    count = min(count, rows)
-    while k + CONV_TAPS <= count and k + height + CONV_TAPS - 1 <= rows:
-        conv_apply_taps(sums, height, taps + k, CONV_TAPS, signal + k, height + CONV_TAPS)
-        k += CONV_TAPS
-    while k + CONV_TAPS <= count:
-        conv_apply_taps(sums, height, taps + k, CONV_TAPS, signal + k, rows - k)
-        k += CONV_TAPS
-    while k < count:
-        conv_apply_taps(sums, height, taps + k, 1, signal + k, rows - k)
-        k += 1
-    i = 0
-    conv_unroll()
-    while i < height:
-        if i >= results:
-            break
-        result[i] = result[i] + sums[i] if add else sums[i]
-        i += 1
-    return height
-
-
-cdef void conv_strip(
-    vec* result, Py_ssize_t results, bint add,
-    const vec* taps, Py_ssize_t count, const vec* signal, Py_ssize_t rows,
-) noexcept nogil:
-    """The correlation of `count` taps with `rows` of signal. `result` may be `signal`."""
-    cdef int done
-    while results > 0:
-        if REGISTERS == 32 and results > 3 * CONV_TILE:
-            done = conv_tile(4 * CONV_TILE, result, results, add, taps, count, signal, rows)
-        elif results > CONV_TILE:
-            done = conv_tile(2 * CONV_TILE, result, results, add, taps, count, signal, rows)
-        else:
-            done = conv_tile(CONV_TILE, result, results, add, taps, count, signal, rows)
-        result += done
-        signal += done
-        results -= done
-        rows -= done
-
-
-cdef void conv_gather(
-    vec* strips, Py_ssize_t pitch,
-    const real* source, Py_ssize_t stride, Py_ssize_t rows, Py_ssize_t columns,
-) noexcept nogil:
-    cdef Py_ssize_t row, strip, whole = columns // LANES, rest = columns % LANES
-    cdef const real* line
-    for row in range(rows):
-        line = source + row * stride
-        for strip in range(whole):
-            strips[strip * pitch + row] = load(line + strip * LANES)
-        if rest:
-            strips[whole * pitch + row] = load_part(line + whole * LANES, rest, splat(0))
-
-
-cdef void conv_scatter(
-    const vec* strips, Py_ssize_t pitch,
-    real* target, Py_ssize_t stride, Py_ssize_t rows, Py_ssize_t columns, bint add,
-) noexcept nogil:
-    cdef Py_ssize_t row, strip, whole = columns // LANES, rest = columns % LANES
-    cdef real* line
-    cdef vec value
-    for row in range(rows):
-        line = target + row * stride
-        for strip in range(whole):
-            value = strips[strip * pitch + row]
-            store(line, load(line) + value if add else value)
-            line += LANES
-        if rest:
-            value = strips[whole * pitch + row]
-            store_part(line, rest, load_part(line, rest, value) + value if add else value)
+    """Follows `conv_apply_weight`, whose copies it uses."""
+    cdef Correlation sums
+    sums.result = chunk.partial
+    sums.results = min(job.context, chunk.rows)
+    sums.taps = scratch.x if chunk.copies else chunk.x
+    sums.count = chunk.results
+    sums.signal = scratch.signal if chunk.copies else chunk.signal
+    sums.rows = chunk.rows
+    sums.columns = chunk.columns
+    sums.add = True
+    sums.ahead[0] = sums.ahead[1] = 0
+    correlate(&sums)
 
 
 cdef void conv_task(void* shared, Py_ssize_t index, int thread) noexcept nogil:
     cdef const ConvJob* job = <ConvJob*>shared
+    cdef const ConvScratch* scratch = job.scratch + thread
     cdef ConvBand band = job.bands[index // job.panels]
-    cdef Range panel = share(job.strips, index % job.panels, job.panels)
-    cdef Py_ssize_t strips = panel.stop - panel.start, first = panel.start * LANES
-    cdef Py_ssize_t columns = min(strips * LANES, job.width - first)
-    cdef Py_ssize_t context = job.context, pitch = job.pitch
+    cdef Range panel = piece(job.width, job.panel, index % job.panels)
     cdef Py_ssize_t stride = -job.stride if job.x else job.stride
-    cdef vec* signal = job.scratch + thread * job.scratch_size
-    cdef vec* weight = signal + strips * pitch
-    cdef vec* x = weight + strips * context
-    cdef vec* partial = NULL
-    cdef vec* column
-    cdef Py_ssize_t left, results, rows, at, strip, i
-
-    conv_gather(weight, context, job.weight + first, job.width, context, columns)
+    cdef Py_ssize_t left, at, highest, k
+    cdef ConvChunk chunk
+    chunk.columns = panel.stop - panel.start
+    chunk.x = chunk.partial = Rows(NULL, 0)
+    conv_copy(
+        scratch.weight, columns_from(job.weight, panel.start), Range(0, job.context), chunk.columns
+    )
     if job.x:
-        partial = job.partial + (index // job.panels * job.strips + panel.start) * context
-        for i in range(strips * context):
-            partial[i] = splat(0)
+        chunk.partial = rows_from(job.partial, index // job.panels * job.context, 1)
+        chunk.partial.data += panel.start
+        for k in range(job.context):
+            memset(row_at(chunk.partial, k), 0, chunk.columns * sizeof(real))
     while band.rows > 0:
         left = job.lengths[band.sequence] - band.step
         if left == 0:
             band.sequence += 1
             band.step = 0
             continue
-        results = min(job.chunk, left, band.rows)
-        rows = min(results + context - 1, left)
-        at = job.starts[band.sequence] * job.width + first
+        at = job.starts[band.sequence] * job.width + panel.start
         at += (left - 1 if job.x else band.step) * job.stride
-        conv_gather(signal, pitch, job.signal + at, stride, rows, columns)
+        chunk.signal = Rows(job.signal + at, stride)
+        chunk.result = Rows(job.result + at, stride)
         if job.x:
-            conv_gather(x, job.chunk + 1, job.x + at, stride, results, columns)
-        for strip in range(strips):
-            column = signal + strip * pitch
-            if job.x:
-                conv_strip(
-                    partial + strip * context, min(context, rows), True,
-                    x + strip * (job.chunk + 1), results, column, rows,
-                )
-            conv_strip(column, results, False, weight + strip * context, context, column, rows)
-        conv_scatter(signal, pitch, job.result + at, stride, results, columns, job.add_result)
-        band.step += results
-        band.rows -= results
+            chunk.x = Rows(job.x + at, stride)
+        chunk.results = min(job.chunk, left, band.rows)
+        chunk.rows = min(chunk.results + job.context - 1, left)
+        # In place, a row's last vector may reach into the next row, but not out of the array.
+        highest = max(at, at + (chunk.rows - 1) * stride)
+        chunk.copies = job.copies or highest + ceil_div(chunk.columns, LANES) * LANES > job.size
+        conv_apply_weight(job, &chunk, scratch)
+        if job.x:
+            conv_add_to_partial(job, &chunk, scratch)
+        band.step += chunk.results
+        band.rows -= chunk.results
 
 
-cdef void conv_sum_bands(void* shared, Py_ssize_t index, int thread) noexcept nogil:
-    """Finishes one panel of grad_weight, adding the bands in order."""
+cdef void conv_sum_bands(void* shared, Py_ssize_t k, int thread) noexcept nogil:
+    """Finishes row `k` of grad_weight, adding the bands in order."""
     cdef const ConvJob* job = <ConvJob*>shared
-    cdef Range panel = share(job.strips, index, job.panels)
-    cdef Py_ssize_t band, i, first = panel.start * LANES
-    cdef vec* total = job.partial + panel.start * job.context
-    for band in range(1, job.band_count):
-        for i in range((panel.stop - panel.start) * job.context):
-            total[i] = total[i] + total[band * job.strips * job.context + i]
-    conv_scatter(
-        total, job.context, job.grad_weight + first, job.width, job.context,
-        min(panel.stop * LANES, job.width) - first, job.add_grad_weight,
+    cdef Rows shares = rows_from(job.partial, k, job.context)
+    cdef real* target = row_at(job.grad_weight, k)
+    cdef Py_ssize_t i, band, left
+    cdef vec total
+    for i from 0 <= i < job.width by LANES:
+        left = job.width - i
+        total = load_up_to(shares.data + i, left, 0)
+        for band in range(1, job.band_count):
+            total = total + load_up_to(row_at(shares, band) + i, left, 0)
+        if job.add_grad_weight:
+            total = load_up_to(target + i, left, 0) + total
+        store_up_to(target + i, left, total)
+
+
+cdef int conv_plan(ConvJob* job, Py_ssize_t rows, int threads) noexcept nogil:
+    """Divides the work and returns the threads to use."""
+    # Moving a vector from memory and back costs about as much as 16 multiply-adds.
+    cdef Py_ssize_t context = job.context, strips = ceil_div(job.width, LANES)
+    threads = useful_threads(threads, <double>rows * strips * (context + 16) * (2 if job.x else 1))
+
+    # Chunks and bands fix the order of grad_weight's sum, so only the sizes may decide them there.
+    # Narrow rows need bands to occupy threads, and long batches need them to keep the sum accurate.
+    cdef bint wide = job.width >= CONV_WIDE
+    if wide and context <= CONV_SHORT:  # few rows at a time, which the hardware can follow
+        job.chunk = 10
+        job.block = 5
+    else:
+        job.chunk = CONV_TILE * min(max(4, context // 5), 20)
+        job.block = CONV_TILE if wide else job.chunk
+    job.chunk = min(job.chunk, rows)
+    cdef Py_ssize_t bands = min(4096 // job.width, 16) if job.x else threads
+    job.band_count = max(1, min(bands, rows // (80 + context)))
+    if job.x:
+        job.band_count = max(job.band_count, rows // (2048 + 16 * context))
+
+    cdef Py_ssize_t window_rows = 2 * (context + CONV_TILE)
+    cdef Py_ssize_t panels = max(
+        ceil_div(strips * window_rows * sizeof(vec), CONV_WINDOW), ceil_div(threads, job.band_count)
     )
+    job.panel = ceil_div(strips, panels) * LANES
+    job.panels = ceil_div(job.width, job.panel)
+
+    # Rows a multiple of 2 KiB apart fall into one or two sets of the L1 cache.
+    job.copies = context > CONV_SHORT and job.stride * sizeof(real) % 2048 == 0
+    job.prefetches = rows * job.width * sizeof(real) > CONV_LARGE
+    return min(threads, job.band_count * job.panels)
 
 
 cdef void conv_cut_bands(ConvJob* job, Py_ssize_t rows) noexcept nogil:
@@ -225,64 +225,57 @@ cdef void conv_cut_bands(ConvJob* job, Py_ssize_t rows) noexcept nogil:
         job.bands[band] = ConvBand(sequence, part.start - before, part.stop - part.start)
 
 
-cdef void* conv_data(array) except? NULL:
-    """The memory of a contiguous array, for a fraction of the cost of a memoryview."""
-    cdef Py_buffer view
-    if array is None:
-        return NULL
-    PyObject_GetBuffer(array, &view, PyBUF_SIMPLE)
-    cdef void* data = view.buf
-    PyBuffer_Release(&view)
-    return data
+cdef size_t conv_place(ConvJob* job, int threads, char* memory) noexcept nogil:
+    """Lays out the workspace and returns its end, which without `memory` is its size."""
+    cdef Arena arena = Arena(<uintptr_t>memory)
+    cdef ConvScratch scratch
+    cdef int thread
+    job.bands = <ConvBand*>take_bytes(&arena, job.band_count * sizeof(ConvBand))
+    job.scratch = <ConvScratch*>take_bytes(&arena, threads * sizeof(ConvScratch))
+    job.partial = take_rows(&arena, job.band_count * job.context if job.x else 0, job.width)
+    for thread in range(threads):
+        scratch.weight = take_rows(&arena, job.context, job.panel)
+        scratch.signal = take_rows(&arena, job.chunk + job.context, job.panel)
+        scratch.x = take_rows(&arena, job.chunk if job.x else 0, job.panel)
+        if memory:
+            job.scratch[thread] = scratch
+    return arena.next
 
 
 def row_conv(
     signal, layout, weight, result, bint add_result, int threads,
     Py_ssize_t held=0, x=None, grad_weight=None, bint add_grad_weight=False,
 ):
-    """The forward pass, or with `x` and `grad_weight` the backward pass. Padding is not touched.
+    """The forward pass, or with `x` and `grad_weight` the backward pass. Padding is not written.
 
     The last `held` rows of the batch are read, but have no row in `result`.
     """
     cdef ConvJob job
-    lengths = layout.lengths
-    job.context, job.width = weight.shape
-    job.signal = <real*>conv_data(signal)
-    job.weight = <real*>conv_data(weight)
-    job.x = <real*>conv_data(x)
-    job.result = <real*>conv_data(result)
-    job.grad_weight = <real*>conv_data(grad_weight)
-    job.lengths = <int64_t*>conv_data(lengths)
-    job.starts = <int64_t*>conv_data(layout.starts)
+    cdef View rows_in = view_of(signal), taps = view_of(weight), lengths = view_of(layout.lengths)
+    job.width = taps.width
+    if job.width == 0:
+        return
+    job.context = taps.plane_size // job.width
+    job.weight = Rows(<real*>taps.data, job.width)
+    job.grad_weight = rows_of(grad_weight)
+    job.signal = <real*>rows_in.data
+    job.size = rows_in.bytes // sizeof(real)
+    job.x = <real*>view_of(x).data
+    job.result = <real*>view_of(result).data
+    job.lengths = <int64_t*>lengths.data
+    job.starts = <int64_t*>view_of(layout.starts).data
     job.stride = <Py_ssize_t>layout.stride * job.width
     job.add_result = add_result
     job.add_grad_weight = add_grad_weight
-    if job.width == 0:
-        return
     cdef Py_ssize_t n, rows = -held
-    for n in range(len(lengths)):
+    for n in range(lengths.width):
         rows += job.lengths[n]
-
-    # Chunks and bands fix the order of grad_weight's sum, so they must not depend on `threads`.
-    job.strips = ceil_div(job.width, LANES)
-    job.chunk = min(rows, 80)
-    job.pitch = (job.chunk + job.context) | 1
-    job.panels = ceil_div(job.strips, 16)
-    job.band_count = max(1, min(ceil_div(CONV_BANDS, job.panels), rows // (60 + job.context)))
-    conv_cut_bands(&job, rows)
-
-    cdef Py_ssize_t passes = 2 if job.x else 1, tasks = job.band_count * job.panels
-    threads = useful_threads(threads, <double>rows * job.strips * (job.context + 12) * passes)
-    threads = min(threads, tasks)
-    job.scratch_size = (2 * job.pitch + 1) * ceil_div(job.strips, job.panels)
-    cdef Py_ssize_t partial_size = job.band_count * job.strips * job.context if job.x else 0
-    cdef void* memory = malloc((threads * job.scratch_size + partial_size + 1) * sizeof(vec))
-    if memory == NULL:
-        raise MemoryError(f"no memory for the workspace of a weight of shape {weight.shape}")
-    job.scratch = <vec*>((<size_t>memory // sizeof(vec) + 1) * sizeof(vec))
-    job.partial = job.scratch + threads * job.scratch_size
+    threads = conv_plan(&job, rows, threads)
+    cdef Buffer workspace = Buffer(conv_place(&job, threads, NULL))
+    conv_place(&job, threads, workspace.data)
     with nogil:
-        run_tasks(conv_task, &job, tasks, threads)
+        conv_cut_bands(&job, rows)
+        run_tasks(conv_task, &job, job.band_count * job.panels, threads)
         if job.x:
-            run_tasks(conv_sum_bands, &job, job.panels, useful_threads(threads, 4 * partial_size))
-    free(memory)
+            n = job.band_count * job.context * ceil_div(job.width, LANES)
+            run_tasks(conv_sum_bands, &job, job.context, useful_threads(threads, 4.0 * n))

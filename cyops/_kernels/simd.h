@@ -99,6 +99,14 @@ SIMD void prefetch_to_l2(const real *address) { __builtin_prefetch(address, 0, 2
 /* Exactly one load. With `load`, GCC may load again for each use of the value. */
 SIMD vec load_once(const real *from) { return *(const volatile unaligned_vec *)from; }
 
+/* Returns *row and moves it on. Left alone, GCC spills a table of an unrolled loop's offsets. */
+SIMD real *step_row(real **row, ptrdiff_t stride) {
+    real *before = *row;
+    *row += stride;
+    __asm__("" : "+r"(*row));
+    return before;
+}
+
 /* a < b ? yes : no, lane by lane; a NaN in a or b gives no. */
 SIMD vec if_less(vec a, vec b, vec yes, vec no) {
 #ifdef USE_AVX512

@@ -24,6 +24,7 @@ cdef extern from "simd.h" nogil:
     void store_part(real* target, Py_ssize_t count, vec v)
     void prefetch(const real* address)
     void prefetch_to_l2(const real* address)
+    real* step_row(real** row, Py_ssize_t stride)
     vec load_once(const real* source)
     vec if_less(vec a, vec b, vec yes, vec no)
     vec madd(vec a, vec b, vec c)
@@ -49,6 +50,18 @@ cdef object DTYPE = np.dtype(np.float32 if REAL_BITS == 32 else np.float64)
 
 cdef inline Py_ssize_t ceil_div(Py_ssize_t count, Py_ssize_t size) noexcept nogil:
     return (count + size - 1) // size
+
+
+cdef inline vec load_up_to(const real* source, Py_ssize_t left, real fill) noexcept nogil:
+    """A vector from a row that has `left` reals to go."""
+    return load(source) if left >= LANES else load_part(source, left, splat(fill))
+
+
+cdef inline void store_up_to(real* target, Py_ssize_t left, vec v) noexcept nogil:
+    if left >= LANES:
+        store(target, v)
+    else:
+        store_part(target, left, v)
 
 
 cdef inline void copy_reals(real* target, const real* source, Py_ssize_t count) noexcept nogil:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._arrays import empty
 from .._checks import Array, check_matrix, clean, compute_dtype, flag, integer, whole_numbers
 from .._kernels import KERNELS
 from .._lod import Indices, LoD, LoDLike, ragged_lod
@@ -62,7 +63,7 @@ def _ctc(
     zero_infinity = flag("zero_infinity", zero_infinity)
 
     loss = np.empty(len(lod), logits.dtype)
-    grad = np.empty_like(logits) if with_grad else None
+    grad = empty(logits.shape, logits.dtype) if with_grad else None
     KERNELS[logits.dtype].ctc_loss(
         logits, lod.offsets, labels, label_lod.offsets, blank, loss, grad, get_num_threads()
     )

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._arrays import empty
 from .._bfloat16 import from_bfloat16, is_bfloat16, is_uint16, to_bfloat16
 from .._checks import (
     Array,
@@ -73,7 +74,7 @@ def _run(x: Array, y: Array | None, axis: int, out: Array | None) -> Array:
         raise ValueError(f"axis must be from {-rank} to {rank - 1} for shape {shape}, got {axis}")
     dtype = x.dtype
     if out is None:
-        out = np.empty(shape, dtype)
+        out = empty(shape, dtype)
     if x.size:
         kernels = KERNELS.get(dtype)
         storage = 0

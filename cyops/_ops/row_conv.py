@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._arrays import empty, zeros
 from .._checks import Array, check_disjoint, check_writable, clean, compute_dtype, flag, shaped
 from .._kernels import KERNELS
-from .._lod import Layout, LoDLike, layout_of
+from .._lod import Layout, LoD, LoDLike, layout_of
 from .._threads import get_num_threads
 
 
@@ -49,7 +50,7 @@ def _check_out(name: str, out: Array, like: Array, **others: ArrayLike | None) -
 def _target(out: Array | None, x: Array, layout: Layout, accumulate: bool) -> Array:
     """Where a result shaped like `x` goes, with the padding, which the kernel skips, done."""
     if out is None:
-        return (np.zeros if layout.has_padding else np.empty)(x.shape, x.dtype)
+        return (zeros if layout.has_padding else empty)(x.shape, x.dtype)
     if layout.has_padding and not accumulate:
         out.fill(0)
     return out
@@ -75,6 +76,22 @@ def row_conv(
 
     A sequence's result has the same bits in any batch and on any number of threads.
     """
+    if (  # The usual call, checked at a glance: the steps below would double a small one's time.
+        out is None
+        and accumulate is batch_first is False
+        and type(lod) is LoD
+        and type(x) is np.ndarray
+        and type(weight) is np.ndarray
+        and (dtype := x.dtype) is weight.dtype
+        and (kernels := KERNELS.get(dtype))
+        and x.flags.carray
+        and weight.flags.carray
+        and weight.ndim == 2
+        and (shape := x.shape) == (lod._rows, weight.shape[1])
+    ):
+        out = empty(shape, dtype)
+        kernels.row_conv(x, lod._layout, weight, out, False, get_num_threads())
+        return out
     dtype = compute_dtype(x=x, weight=weight)
     rows, layout, taps = _checked(x, lod, weight, batch_first, dtype)
     accumulate = _adds(accumulate, out)
@@ -123,7 +140,7 @@ def row_conv_grad(
                 _check_out(name, target, like, **inputs)
                 inputs[name] = target
     grad_x = _target(out_x, rows, layout, accumulate)
-    grad_weight = np.empty(taps.shape, dtype) if out_weight is None else out_weight
+    grad_weight = empty(taps.shape, dtype) if out_weight is None else out_weight
     add_x, add_weight = accumulate and out_x is not None, accumulate and out_weight is not None
     KERNELS[dtype].row_conv(
         signal, layout, taps, grad_x, add_x, get_num_threads(), 0, rows, grad_weight, add_weight

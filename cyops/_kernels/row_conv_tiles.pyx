@@ -1,0 +1,123 @@
+# The arithmetic of row convolution: a correlation down each column,
+#
+#     result[i] = sum over k, in rising order, of taps[k] * signal[i + k]
+#
+# A tile is some rows of results by one vector of columns. It stays in registers, and each row of
+# signal is loaded once for several taps. No sum depends on the tile that it falls into.
+
+cdef extern from * nogil:
+    # Goes before a `while`. The C name ends in a comment, which swallows the "();" of the call.
+    void conv_unroll "_Pragma(\"GCC unroll 32\") //"()
+
+cdef enum:
+    CONV_TILE = 20  # rows in the tallest tile; the others have 10 and 5
+    CONV_TAPS = 4   # taps held in registers
+
+# Taps and signal are read in whole vectors, even past `columns`. Nothing past it is written.
+cdef struct Correlation:
+    Rows result  # (results, columns)
+    Rows taps    # (count, columns)
+    Rows signal  # (rows, columns): a term past the last row is left out, not made zero
+    Py_ssize_t results, count, rows, columns
+    bint add     # to what `result` holds
+    # For each result, the reals this far from it are prefetched, unless the distance is 0.
+    Py_ssize_t ahead[2]
+
+
+cdef inline void conv_apply_taps(
+    vec* sums, int height, Rows* taps, int count, Rows* signal, Py_ssize_t rows
+) noexcept nogil:
+    """Adds the terms of the next `count` taps, and moves `taps` and `signal` past them."""
+    cdef vec held[CONV_TAPS]
+    cdef vec value
+    cdef real* source = signal.data
+    cdef int k, row = 0
+    signal.data += count * signal.stride
+    for k in range(count):
+        held[k] = load_once(step_row(&taps.data, taps.stride))
+    conv_unroll()
+    while row < height + count - 1:
+        if row >= rows:
+            return
+        value = load_once(step_row(&source, signal.stride))
+        for k in range(count):
+            if 0 <= row - k < height:
+                sums[row - k] = madd(held[k], value, sums[row - k])
+        row += 1
+
+
+cdef inline void conv_store(
+    const vec* sums, int height, Rows result, Py_ssize_t results, Py_ssize_t lanes, bint add
+) noexcept nogil:
+    cdef real* row
+    cdef int i = 0
+    conv_unroll()
+    while i < height:
+        if i >= results:
+            return
+        row = step_row(&result.data, result.stride)
+        store_up_to(row, lanes, load_up_to(row, lanes, 0) + sums[i] if add else sums[i])
+        i += 1
+
+
+cdef inline void conv_tile(int height, Correlation tile) noexcept nogil:
+    """The first `height` results of the first vector of columns."""
+    cdef vec sums[CONV_TILE]
+    cdef Py_ssize_t count = min(tile.count, tile.rows), rows = tile.rows
+    cdef int i = 0
+    conv_unroll()
+    while i < height:
+        sums[i] = splat(0)
+        i += 1
+    while count >= CONV_TAPS and rows >= height + CONV_TAPS:
+        conv_apply_taps(sums, height, &tile.taps, CONV_TAPS, &tile.signal, height + CONV_TAPS)
+        count -= CONV_TAPS
+        rows -= CONV_TAPS
+    while count >= 3:
+        conv_apply_taps(sums, height, &tile.taps, 3, &tile.signal, rows)
+        count -= 3
+        rows -= 3
+    while count > 0:
+        conv_apply_taps(sums, height, &tile.taps, 1, &tile.signal, rows)
+        count -= 1
+        rows -= 1
+    if tile.results >= height and tile.columns >= LANES and not tile.add:
+        conv_store(sums, height, tile.result, height, LANES, False)
+    else:
+        conv_store(sums, height, tile.result, tile.results, tile.columns, tile.add)
+
+
+cdef inline void conv_prefetch(Rows rows, int height, Py_ssize_t ahead) noexcept nogil:
+    cdef real* row = rows.data + ahead
+    if ahead:
+        for _ in range(height):
+            prefetch(step_row(&row, rows.stride))
+
+
+cdef inline int conv_tiles(int height, Correlation rest) noexcept nogil:
+    """The first `height` results of every column."""
+    while rest.columns > 0:
+        conv_prefetch(rest.result, height, rest.ahead[0])
+        conv_prefetch(rest.result, height, rest.ahead[1])
+        conv_tile(height, rest)
+        rest.result.data += LANES
+        rest.taps.data += LANES
+        rest.signal.data += LANES
+        rest.columns -= LANES
+    return height
+
+
+cdef void correlate(const Correlation* whole) noexcept nogil:
+    cdef Correlation rest = whole[0]
+    cdef int done
+    while rest.results > 0:
+        if REGISTERS == 32 and rest.results > 15:
+            done = conv_tiles(20, rest)
+        elif rest.results > 5:
+            done = conv_tiles(10, rest)
+        else:
+            done = conv_tiles(5, rest)
+        rest.result.data += done * rest.result.stride
+        rest.signal.data += done * rest.signal.stride
+        rest.results -= done
+        rest.rows -= done
