@@ -20,7 +20,12 @@ INSTRUCTION_SETS: dict[str, list[str]] = {
 }
 
 # The compiler is asked, not the machine: it may cross-compile, or target two CPUs as on macOS.
-X86_PROBE = "#ifndef __x86_64__\n#error not x86-64: leaving out AVX\n#endif\nint main(void) {}\n"
+AVX_PROBE = """
+#if !defined(__x86_64__) || defined(VECTOR_BYTES)
+#error "AVX does not apply: building the baseline kernels only"
+#endif
+int main(void) {}
+"""
 OPENMP_PROBE = "#include <omp.h>\nint main(void) { omp_pause_resource_all(omp_pause_soft); }\n"
 
 COMPILE_FLAGS = [
@@ -80,7 +85,7 @@ class BuildKernels(build_ext):
         return True
 
     def build_extensions(self) -> None:
-        if self.can_build(X86_PROBE, []):
+        if self.can_build(AVX_PROBE, []):
             self.compiler.define_macro("AVX_VARIANTS")
         else:
             self.extensions = [module for module in self.extensions if ".avx" not in module.name]
