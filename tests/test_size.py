@@ -28,6 +28,12 @@ def test_a_layer_reads_rows_beyond_element_2_to_the_31(rng):
     assert_same_bits(y[1, :3], layer(x[1, :3])[0])
 
 
+def ctc_gradient(x):
+    """In short sequences. A long one's loss would be computed again, from a float64 copy."""
+    count = len(x) // 2
+    return cyops.ctc_loss_and_grad(x, [2] * count, [5] * count, [1] * count)[1]
+
+
 @pytest.mark.skipif("CYOPS_TEST_HUGE" not in os.environ, reason="CYOPS_TEST_HUGE=1 takes 18 GB")
 @pytest.mark.parametrize(
     "call",
@@ -37,7 +43,7 @@ def test_a_layer_reads_rows_beyond_element_2_to_the_31(rng):
         lambda x: cyops.log_softmax_grad(x, x),
         lambda x: cyops.row_conv(x, None, np.ones((2, 2**12), np.float32)),
         lambda x: cyops.row_conv_grad(x, x, None, np.ones((2, 2**12), np.float32)).x,
-        lambda x: cyops.ctc_loss_and_grad(x, [len(x) - 2, 2], [5], [0, 1])[1],
+        ctc_gradient,
         lambda x: cyops.ctc_greedy_decode(x)[0],
         lambda x: cyops.RNN(2**12, 1, rng=0).vjp(x, [len(x) - 2, 2])[2](x[:, :1]).x,
         lambda x: cyops.RNN(1, 2**12, rng=0)(x[None, :, :1], [0] * (len(x) - 1) + [1])[0][0],
