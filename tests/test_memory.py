@@ -98,7 +98,7 @@ def growth_over_pytorch_steps():
     ("measure", "mebibytes"),
     [
         (growth_over_small_calls, 0.5),
-        (growth_over_changing_shapes, 96),  # the pool of freed blocks may still be filling
+        (growth_over_changing_shapes, 64),  # the pool of freed blocks may still be filling
         (growth_over_pytorch_steps, 8),
     ],
 )
