@@ -177,6 +177,26 @@ def filled(layer, **values):
     return layer
 
 
+@every_model
+def test_a_zero_state_has_the_same_bits_beside_any_other(rng, name):
+    """Alone, it skips its first recurrent product."""
+    layer = model(name, 5, 19)
+    x, state = random_input(rng, layer, [3, 2])
+    for part in leaves(state):
+        part[:, 0] = 0
+    assert_same_bits(layer(x, [3, 2], state)[0][:3], layer(x[:3])[0])
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+@pytest.mark.parametrize("kind", [cyops.LSTM, cyops.GRU, cyops.RNN])
+def test_a_zero_state_does_not_hide_a_weight_that_is_not_finite(kind, value):
+    layer = kind(3, 19, rng=0)
+    weights = layer.state_dict()
+    weights["weight_hh_l0"][-1, -1] = value
+    layer.load_state_dict(weights)
+    assert np.isnan(layer(np.ones((1, 3)))[0][0]).tolist() == [False] * 18 + [True]
+
+
 def test_the_output_gate_peeps_at_the_new_cell():
     layer = filled(cyops.LSTM(1, 1, peepholes=True), weight_peephole_l0=1)
     _, (h, c) = layer([[0]], state=([[[0]]], [[[1]]]))

@@ -122,12 +122,12 @@ cdef inline vec activate_and_save(
     return y
 
 
-cdef inline vec recall(const Activation* f, vec kept, vec* slope) noexcept nogil:
+cdef inline vec recall(const Activation* f, int direct, vec kept, vec* slope) noexcept nogil:
     """The output and the slope, from what `activate_and_save` kept."""
     cdef vec indirect_slope  # apart, so that `slope` can stay in a register
-    if f.direct == INDIRECT:
+    if direct == INDIRECT:
         kept = evaluate(f, kept, &indirect_slope)
         slope[0] = indirect_slope
     else:
-        slope[0] = direct_slope(f.direct, kept)
+        slope[0] = direct_slope(direct, kept)
     return kept

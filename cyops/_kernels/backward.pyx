@@ -5,21 +5,6 @@
 # products. Chunks depend on the lengths alone and each thread owns its outputs, so the bits do not
 # depend on the threads.
 
-cdef enum:
-    GRADIENT_ROWS = 256  # in a chunk; also the most sequences in a bundle
-
-cdef struct Gradients:
-    const Cell* cell
-    Rows tape
-    Rows dy                  # this direction's columns
-    Rows dtrace              # optional, of an LSTM's c on every row
-    Rows dh                  # a row for each slot: of the final state, replaced by the initial's
-    Rows dc
-    Rows dx                  # NULL data if not wanted
-    Rows weights[MATRICES]   # rows as in the source, filled out to vectors; NULL if not wanted
-    real* biases[MATRICES]   # zero at first; NULL for none
-    real* peepholes
-
 cdef struct BackwardJob:
     const Batch* batch
     int direction_count
@@ -30,92 +15,6 @@ cdef struct BackwardJob:
     char* workspaces  # one for each crew, then one for each thread
     size_t crew_size
     size_t thread_size
-
-cdef struct CrewSpace:
-    Barrier* barriers          # the crew's, then each group's
-    Rows transposed[MATRICES]  # strips of the weights
-    Rows deltas[MATRICES]      # a row for each row of the chunk
-    Rows operands[MATRICES]    # strips as deep as the chunk
-    Rows peephole_terms
-    Py_ssize_t* x_rows
-
-cdef struct ThreadSpace:
-    Rows dh
-    Rows dc
-    Rows dm
-    Rows m
-    Rows dx
-    Rows delta_strip
-
-cdef struct Backward:
-    # One thread's view of one bundle. Its i-th sequence is `first[i * seat.groups]`.
-    const Batch* batch
-    const Gradients* io
-    const Cell* cell
-    Rows x
-    Seat seat
-    CrewSpace crew
-    ThreadSpace own
-    Range blocks
-    Range output_blocks
-    const Sequence* first
-    Py_ssize_t filled  # rows in the chunk
-    bint is_first_chunk
-
-
-cdef inline Py_ssize_t operand_strips(const Matrix* matrix) noexcept nogil:
-    return ceil_div(matrix.depth, LANES)
-
-
-cdef CrewSpace crew_space(
-    Arena* arena, const Gradients* io, const Batch* batch, Py_ssize_t barriers
-) noexcept nogil:
-    cdef const Cell* cell = io.cell
-    cdef Py_ssize_t chunk = min(batch.rows, <Py_ssize_t>GRADIENT_ROWS)
-    cdef Py_ssize_t width, strips
-    cdef int index
-    cdef CrewSpace space
-    space.barriers = <Barrier*>take_bytes(arena, barriers * sizeof(Barrier))
-    for index in range(MATRICES):
-        width = strip_count(&cell.matrices[index]) * LANES
-        strips = operand_strips(&cell.matrices[index])
-        space.operands[index] = take_rows(arena, strips, chunk * LANES)
-        if index == INPUT and io.dx.data == NULL:
-            strips = 0
-        space.transposed[index] = take_rows(arena, strips, width * LANES)
-        if index == HIDDEN and not is_gru(cell):
-            space.deltas[HIDDEN] = space.deltas[INPUT]
-        else:
-            space.deltas[index] = take_rows(arena, chunk, width)
-    width = 0 if cell.peepholes.data == NULL else 3 * ceil_div(cell.units, LANES) * LANES
-    space.peephole_terms = take_rows(arena, chunk, width)
-    space.x_rows = <Py_ssize_t*>take_bytes(arena, chunk * sizeof(Py_ssize_t))
-    return space
-
-
-cdef ThreadSpace thread_space(Arena* arena, const Cell* cell, const Batch* batch) noexcept nogil:
-    cdef Py_ssize_t bundle = min(batch.count, <Py_ssize_t>GRADIENT_ROWS)
-    cdef Py_ssize_t chunk = min(batch.rows, <Py_ssize_t>GRADIENT_ROWS)
-    cdef ThreadSpace space
-    space.dh = take_rows(arena, bundle, cell.outputs)
-    space.dc = take_rows(arena, bundle, cell.units)
-    space.dm = take_rows(arena, bundle, cell.units)
-    space.m = take_rows(arena, 1, cell.units)
-    space.dx = take_rows(arena, chunk, cell.inputs)
-    space.delta_strip = take_rows(arena, 1, chunk * LANES)
-    return space
-
-
-cdef inline Range crew_share(const Seat* seat, Py_ssize_t count) noexcept nogil:
-    return share(count, seat.member * seat.groups + seat.group, seat.groups * seat.members)
-
-
-cdef inline void wait_for_crew(const Backward* run) noexcept nogil:
-    wait_for_all(run.crew.barriers, run.seat.groups * run.seat.members)
-
-
-cdef inline void wait_for_group(const Backward* run) noexcept nogil:
-    wait_for_all(run.crew.barriers + 1 + run.seat.group, run.seat.members)
 
 
 cdef inline void add_blocks(
@@ -217,88 +116,6 @@ cdef void backward_phase(
         run.crew.transposed[phase], active, run.output_blocks if phase == HIDDEN else run.blocks,
         strip_count(&cell.matrices[phase]) * LANES, step & 1,
     )
-
-
-cdef inline void sum_strip(
-    const Backward* run, Rows rows, Py_ssize_t strip, real* total, Py_ssize_t count
-) noexcept nogil:
-    """Copies a strip of the chunk to `delta_strip` and adds its column sums to total[:count]."""
-    cdef vec column_sums = splat(0)
-    cdef vec delta
-    cdef Py_ssize_t k
-    for k in range(run.filled):
-        delta = load(row_at(rows, k) + strip * LANES)
-        store(run.own.delta_strip.data + k * LANES, delta)
-        column_sums = column_sums + delta
-    if total != NULL:
-        store_part(total, count, load_lanes(total, count) + column_sums)
-
-
-cdef void add_weight_gradient(const Backward* run, int index) noexcept nogil:
-    """weights += deltas.T @ operands, a strip of deltas at a time."""
-    cdef const Matrix* matrix = &run.cell.matrices[index]
-    cdef real* bias = run.io.biases[index]
-    cdef Range strips = crew_share(&run.seat, strip_count(matrix))
-    cdef Range rows
-    cdef Py_ssize_t strip
-    cdef Product product
-    product.a = Rows(run.own.delta_strip.data, 1)
-    product.a_step = LANES
-    product.b = run.crew.operands[index]
-    product.vectors = operand_strips(matrix)
-    product.depth = run.filled
-    for strip in range(strips.start, strips.stop):
-        rows = source_rows(matrix, strip)
-        product.rows = rows.stop - rows.start
-        sum_strip(
-            run, run.crew.deltas[index], strip, NULL if bias == NULL else bias + rows.start,
-            product.rows,
-        )
-        product.c = rows_from(run.io.weights[index], rows.start, 1)
-        product.addend = Rows(NULL, 0) if run.is_first_chunk else product.c
-        gemm(&product, strip & 1)
-
-
-cdef void add_peephole_gradient(const Backward* run) noexcept nogil:
-    cdef Py_ssize_t units = run.cell.units
-    cdef Range strips = crew_share(&run.seat, 3 * ceil_div(units, LANES))
-    cdef Py_ssize_t strip, unit
-    for strip in range(strips.start, strips.stop):
-        unit = strip // 3 * LANES
-        sum_strip(
-            run, run.crew.peephole_terms, strip, run.io.peepholes + strip % 3 * units + unit,
-            min(<Py_ssize_t>LANES, units - unit),
-        )
-
-
-cdef void write_input_gradient(const Backward* run) noexcept nogil:
-    cdef const Matrix* matrix = &run.cell.matrices[INPUT]
-    cdef Range rows = crew_share(&run.seat, run.filled)
-    cdef Py_ssize_t k
-    multiply(
-        run.own.dx, Rows(NULL, 0), rows_from(run.crew.deltas[INPUT], rows.start, 1),
-        run.crew.transposed[INPUT], rows.stop - rows.start, Range(0, operand_strips(matrix)),
-        strip_count(matrix) * LANES, False,
-    )
-    for k in range(rows.start, rows.stop):
-        copy_reals(
-            row_at(run.io.dx, run.crew.x_rows[k]), row_at(run.own.dx, k - rows.start), matrix.depth
-        )
-
-
-cdef void finish_chunk(Backward* run) noexcept nogil:
-    cdef int index
-    wait_for_crew(run)
-    for index in range(MATRICES):
-        if run.io.weights[index].data != NULL:
-            add_weight_gradient(run, index)
-    if run.io.peepholes != NULL:
-        add_peephole_gradient(run)
-    if run.io.dx.data != NULL:
-        write_input_gradient(run)
-    wait_for_crew(run)
-    run.filled = 0
-    run.is_first_chunk = False
 
 
 cdef void backward_bundle(Backward* run, const Sequence* bundle, Py_ssize_t size) noexcept nogil:

@@ -20,6 +20,7 @@ cdef struct Cell:
     int kind
     bint reverse
     bint update_keeps_state  # a GRU's update gate weighs the old state, not the candidate
+    bint has_finite_recurrence  # so that its product with a zero state is zero
     Activation gate
     Activation candidate
     Activation output        # of an LSTM's cell state
@@ -125,13 +126,15 @@ cdef class PackedCell:
             input_bias = &bias_ih[0]
             hidden_bias = &bias_hh[0]
         cdef int index
+        cdef atomic_llong infinite_strips = 0
         with nogil:
             if is_gru(cell):
-                pack_matrix(&cell.matrices[INPUT], input_bias, NULL, threads)
+                pack_matrix(&cell.matrices[INPUT], input_bias, NULL, NULL, threads)
             else:
-                pack_matrix(&cell.matrices[INPUT], input_bias, hidden_bias, threads)
-            for index in range(HIDDEN, MATRICES):
-                pack_matrix(&cell.matrices[index], hidden_bias, NULL, threads)
+                pack_matrix(&cell.matrices[INPUT], input_bias, hidden_bias, NULL, threads)
+            pack_matrix(&cell.matrices[HIDDEN], hidden_bias, NULL, &infinite_strips, threads)
+            pack_matrix(&cell.matrices[SECOND], hidden_bias, NULL, NULL, threads)
+        cell.has_finite_recurrence = atomic_load(&infinite_strips) == 0
         if peepholes is not None:
             memset(cell.peepholes.data, 0, 3 * cell.peepholes.stride * sizeof(real))
             for index in range(3):

@@ -1,7 +1,8 @@
 # The elementwise part of each cell, forward and then backward, for some blocks of one sequence.
 #
 # `unit` is a block's offset in a row of hidden units; times the number of gates, its offset in a
-# row of packed outputs. `usual` is a constant that promises sigmoid gates and tanh elsewhere.
+# row of packed outputs. `usual` is a constant that promises sigmoid gates, tanh elsewhere and
+# no peepholes.
 
 cdef struct ForwardRow:
     real* z         # the input product; for LSTM and Elman cells, plus the recurrent one
@@ -21,10 +22,10 @@ cdef struct BackwardRow:
     real* dp            # receives this step's terms of the peepholes' gradient, block by block
 
 
-cdef inline bint has_usual_activations(const Cell* cell) noexcept nogil:
+cdef inline bint is_usual(const Cell* cell) noexcept nogil:
     return (
         cell.gate.direct == SIGMOID and cell.candidate.direct == TANH
-        and cell.output.direct == TANH
+        and cell.output.direct == TANH and cell.peepholes.data == NULL
     )
 
 
@@ -41,9 +42,19 @@ cdef inline vec candidate(
     return activate_and_save(&cell.candidate, direct, v, record, offset)
 
 
-cdef inline vec peep(const Cell* cell, int which, Py_ssize_t unit, vec v, vec total) noexcept nogil:
+cdef inline vec recall_gate(const Cell* cell, bint usual, vec kept, vec* slope) noexcept nogil:
+    return recall(&cell.gate, SIGMOID if usual else cell.gate.direct, kept, slope)
+
+
+cdef inline vec recall_candidate(const Cell* cell, bint usual, vec kept, vec* slope) noexcept nogil:
+    return recall(&cell.candidate, TANH if usual else cell.candidate.direct, kept, slope)
+
+
+cdef inline vec peep(
+    const Cell* cell, bint usual, int which, Py_ssize_t unit, vec v, vec total
+) noexcept nogil:
     """total + peephole * v"""
-    if cell.peepholes.data == NULL:
+    if usual or cell.peepholes.data == NULL:
         return total
     return madd(load(row_at(cell.peepholes, which) + unit), v, total)
 
@@ -54,9 +65,11 @@ cdef inline void elman_forward(
     store(row.out + unit, candidate(cell, usual, load(row.z + unit), row.record, unit))
 
 
-cdef inline void elman_backward(const Cell* cell, BackwardRow row, Py_ssize_t unit) noexcept nogil:
+cdef inline void elman_backward(
+    const Cell* cell, bint usual, BackwardRow row, Py_ssize_t unit
+) noexcept nogil:
     cdef vec slope
-    recall(&cell.candidate, load(row.record + unit), &slope)
+    recall_candidate(cell, usual, load(row.record + unit), &slope)
     store(row.dz[INPUT] + unit, load(row.dh + unit) * slope)
 
 
@@ -68,32 +81,43 @@ cdef inline void lstm_forward(
     cdef vec c = load(row.c + unit)
     if row.record != NULL:
         store(row.record + saved + 4 * LANES, c)
-    cdef vec i = gate(cell, usual, peep(cell, 0, unit, c, load(z)), row.record, saved)
-    cdef vec f = peep(cell, 1, unit, c, load(z + LANES))
+    cdef vec i = gate(cell, usual, peep(cell, usual, 0, unit, c, load(z)), row.record, saved)
+    cdef vec f = peep(cell, usual, 1, unit, c, load(z + LANES))
     f = gate(cell, usual, f, row.record, saved + LANES)
     cdef vec g = candidate(cell, usual, load(z + 2 * LANES), row.record, saved + 2 * LANES)
     c = madd(f, c, i * g)
-    cdef vec o = peep(cell, 2, unit, c, load(z + 3 * LANES))
+    cdef vec o = peep(cell, usual, 2, unit, c, load(z + 3 * LANES))
     o = gate(cell, usual, o, row.record, saved + 3 * LANES)
     store(row.c + unit, c)
-    store(row.out + unit, o * activate(&cell.output, TANH if usual else cell.output.direct, c))
+    store(row.out + unit, o)
 
 
-cdef inline void lstm_backward(const Cell* cell, BackwardRow row, Py_ssize_t unit) noexcept nogil:
+cdef inline void lstm_output(
+    const Cell* cell, bint usual, ForwardRow row, Py_ssize_t unit
+) noexcept nogil:
+    """Ends `lstm_forward`. Apart, their chains are short enough for the CPU to overlap several."""
+    cdef vec c = activate(&cell.output, TANH if usual else cell.output.direct, load(row.c + unit))
+    store(row.out + unit, load(row.out + unit) * c)
+
+
+cdef inline void lstm_backward(
+    const Cell* cell, bint usual, BackwardRow row, Py_ssize_t unit
+) noexcept nogil:
     cdef const real* saved = row.record + 5 * unit
-    cdef vec slope_i, slope_f, slope_g, slope_o, slope_c, kept_c
-    cdef vec i = recall(&cell.gate, load(saved), &slope_i)
-    cdef vec f = recall(&cell.gate, load(saved + LANES), &slope_f)
-    cdef vec g = recall(&cell.candidate, load(saved + 2 * LANES), &slope_g)
-    cdef vec o = recall(&cell.gate, load(saved + 3 * LANES), &slope_o)
+    cdef vec slope_i, slope_f, slope_g, slope_o, slope_c
+    cdef vec i = recall_gate(cell, usual, load(saved), &slope_i)
+    cdef vec f = recall_gate(cell, usual, load(saved + LANES), &slope_f)
+    cdef vec g = recall_candidate(cell, usual, load(saved + 2 * LANES), &slope_g)
+    cdef vec o = recall_gate(cell, usual, load(saved + 3 * LANES), &slope_o)
     cdef vec old_c = load(saved + 4 * LANES)
     cdef vec c = madd(f, old_c, i * g)
-    kept_c = c if cell.output.direct == INDIRECT else activate(&cell.output, cell.output.direct, c)
-    cdef vec squashed = recall(&cell.output, kept_c, &slope_c)
+    cdef int direct = TANH if usual else cell.output.direct
+    cdef vec kept_c = c if direct == INDIRECT else activate(&cell.output, direct, c)
+    cdef vec squashed = recall(&cell.output, direct, kept_c, &slope_c)
 
     cdef vec dm = load(row.dm + unit)
     cdef vec dz_o = dm * squashed * slope_o
-    cdef vec dc = peep(cell, 2, unit, dz_o, madd(dm * o, slope_c, load(row.dc + unit)))
+    cdef vec dc = peep(cell, usual, 2, unit, dz_o, madd(dm * o, slope_c, load(row.dc + unit)))
     cdef vec dz_i = dc * g * slope_i
     cdef vec dz_f = dc * old_c * slope_f
     cdef real* dz = row.dz[INPUT] + 4 * unit
@@ -101,7 +125,8 @@ cdef inline void lstm_backward(const Cell* cell, BackwardRow row, Py_ssize_t uni
     store(dz + LANES, dz_f)
     store(dz + 2 * LANES, dc * i * slope_g)
     store(dz + 3 * LANES, dz_o)
-    store(row.dc + unit, peep(cell, 0, unit, dz_i, peep(cell, 1, unit, dz_f, dc * f)))
+    dc = peep(cell, usual, 1, unit, dz_f, dc * f)
+    store(row.dc + unit, peep(cell, usual, 0, unit, dz_i, dc))
     if is_projected(cell):
         store(row.m + unit, o * squashed)
     if cell.peepholes.data != NULL:
@@ -117,13 +142,13 @@ cdef inline vec gru_blend(const Cell* cell, vec u, vec h, vec n) noexcept nogil:
 
 
 cdef inline vec gru_blend_backward(
-    const Cell* cell, BackwardRow row, Py_ssize_t unit, int gates, int saved_values
+    const Cell* cell, bint usual, BackwardRow row, Py_ssize_t unit, int gates, int saved_values
 ) noexcept nogil:
     """Sets the update gate's and the candidate's gradients, and returns the latter."""
     cdef const real* saved = row.record + saved_values * unit
     cdef vec slope_u, slope_n
-    cdef vec u = recall(&cell.gate, load(saved + LANES), &slope_u)
-    cdef vec n = recall(&cell.candidate, load(saved + 2 * LANES), &slope_n)
+    cdef vec u = recall_gate(cell, usual, load(saved + LANES), &slope_u)
+    cdef vec n = recall_candidate(cell, usual, load(saved + 2 * LANES), &slope_n)
     cdef vec h = load(row.record + cell.saved_h + unit)
     cdef vec dh = load(row.dh + unit)
     cdef bint keeps = cell.update_keeps_state
@@ -153,11 +178,11 @@ cdef inline void gru_after_forward(
 
 
 cdef inline void gru_after_backward(
-    const Cell* cell, BackwardRow row, Py_ssize_t unit
+    const Cell* cell, bint usual, BackwardRow row, Py_ssize_t unit
 ) noexcept nogil:
     cdef vec slope_r
-    cdef vec r = recall(&cell.gate, load(row.record + 4 * unit), &slope_r)
-    cdef vec dz_n = gru_blend_backward(cell, row, unit, 3, 4)
+    cdef vec r = recall_gate(cell, usual, load(row.record + 4 * unit), &slope_r)
+    cdef vec dz_n = gru_blend_backward(cell, usual, row, unit, 3, 4)
     cdef vec dz_r = dz_n * load(row.record + 4 * unit + 3 * LANES) * slope_r
     store(row.dz[INPUT] + 3 * unit, dz_r)
     store(row.dz[HIDDEN] + 3 * unit, dz_r)
@@ -177,10 +202,10 @@ cdef inline void gru_reset_forward(
 
 
 cdef inline void gru_reset_backward(
-    const Cell* cell, BackwardRow row, Py_ssize_t unit
+    const Cell* cell, bint usual, BackwardRow row, Py_ssize_t unit
 ) noexcept nogil:
     cdef vec slope_r
-    cdef vec r = recall(&cell.gate, load(row.record + 3 * unit), &slope_r)
+    cdef vec r = recall_gate(cell, usual, load(row.record + 3 * unit), &slope_r)
     cdef vec h = load(row.record + cell.saved_h + unit)
     cdef vec dm = load(row.dm + unit)
     cdef vec dz_r = dm * h * slope_r
@@ -201,9 +226,9 @@ cdef inline void gru_update_forward(
 
 
 cdef inline void gru_update_backward(
-    const Cell* cell, BackwardRow row, Py_ssize_t unit
+    const Cell* cell, bint usual, BackwardRow row, Py_ssize_t unit
 ) noexcept nogil:
-    store(row.dz[SECOND] + unit, gru_blend_backward(cell, row, unit, 2, 3))
+    store(row.dz[SECOND] + unit, gru_blend_backward(cell, usual, row, unit, 2, 3))
 
 
 cdef inline void forward_blocks(
@@ -221,32 +246,43 @@ cdef inline void forward_blocks(
             gru_reset_forward(cell, usual, row, block * LANES)
         else:
             gru_update_forward(cell, usual, row, block * LANES)
+    if cell.kind == LSTM:
+        for block in range(blocks.start, blocks.stop):
+            lstm_output(cell, usual, row, block * LANES)
 
 
 cdef void cell_forward(
     const Cell* cell, int phase, const ForwardRow* row, Range blocks
 ) noexcept nogil:
     """What follows the product with the matrix `phase`."""
-    if has_usual_activations(cell):
+    if is_usual(cell):
         forward_blocks(cell, True, phase, row[0], blocks)
     else:
         forward_blocks(cell, False, phase, row[0], blocks)
 
 
-cdef void cell_backward(
-    const Cell* cell, int phase, const BackwardRow* given, Range blocks
+cdef inline void backward_blocks(
+    const Cell* cell, bint usual, int phase, BackwardRow row, Range blocks
 ) noexcept nogil:
-    """What precedes the backward product with the matrix `phase`."""
-    cdef BackwardRow row = given[0]
     cdef Py_ssize_t block
     for block in range(blocks.start, blocks.stop):
         if cell.kind == LSTM:
-            lstm_backward(cell, row, block * LANES)
+            lstm_backward(cell, usual, row, block * LANES)
         elif cell.kind == GRU_RESET_AFTER:
-            gru_after_backward(cell, row, block * LANES)
+            gru_after_backward(cell, usual, row, block * LANES)
         elif cell.kind == ELMAN:
-            elman_backward(cell, row, block * LANES)
+            elman_backward(cell, usual, row, block * LANES)
         elif phase == HIDDEN:
-            gru_reset_backward(cell, row, block * LANES)
+            gru_reset_backward(cell, usual, row, block * LANES)
         else:
-            gru_update_backward(cell, row, block * LANES)
+            gru_update_backward(cell, usual, row, block * LANES)
+
+
+cdef void cell_backward(
+    const Cell* cell, int phase, const BackwardRow* row, Range blocks
+) noexcept nogil:
+    """What precedes the backward product with the matrix `phase`."""
+    if is_usual(cell):
+        backward_blocks(cell, True, phase, row[0], blocks)
+    else:
+        backward_blocks(cell, False, phase, row[0], blocks)

@@ -7,18 +7,21 @@ cdef inline vec clamp(vec x, real low, real high) noexcept nogil:
     return vmin(splat(high), vmax(splat(low), x))
 
 
-cdef inline vec reduced_expm1(vec x, vec* scale) noexcept nogil:
-    """Returns e and sets the power of two `scale`, with exp(x) = scale * (1 + e) and |e| < 0.42.
+cdef inline vec reduce_exponent(vec x, real rate, vec* scale) noexcept nogil:
+    """Returns r and sets the power of two `scale`, with exp(rate * x) = scale * exp(rate * r).
 
-    |x| must not exceed EXPONENT_BIAS * ln 2.
+    |rate| is a power of two. |rate * x| must not exceed EXPONENT_BIAS * ln 2; |rate * r| < 0.35.
     """
-    cdef vec rounded = madd(x, splat(M_LOG2E), splat(ROUNDER))
+    cdef vec rounded = madd(x, splat(rate * M_LOG2E), splat(ROUNDER))
     cdef vec n = rounded - splat(ROUNDER)
     scale[0] = power_of_two(rounded)
     # ln 2 in two parts, the first so short that its product with n is exact.
-    cdef vec r = madd(n, splat(-0.693359375), x)
-    r = madd(n, splat(2.1219444005469058277e-4), r)
+    cdef vec r = madd(n, splat(-0.693359375 / rate), x)
+    return madd(n, splat(2.1219444005469058277e-4 / rate), r)
 
+
+cdef inline vec taylor_tail(vec r) noexcept nogil:
+    """(exp(r) - 1 - r) / r**2 for a reduced r."""
     cdef int degree = 6 if REAL_BITS == 32 else 13
     cdef double coefficient = 1.0 / 720 if REAL_BITS == 32 else 1.0 / 6227020800.0  # 1 / degree!
     cdef vec series = splat(coefficient)
@@ -26,7 +29,13 @@ cdef inline vec reduced_expm1(vec x, vec* scale) noexcept nogil:
     for power in range(degree, 2, -1):
         coefficient *= power
         series = madd(series, r, splat(coefficient))
-    return madd(series, r * r, r)
+    return series
+
+
+cdef inline vec reduced_expm1(vec x, vec* scale) noexcept nogil:
+    """Returns e and sets the power of two `scale`, with exp(x) = scale * (1 + e) and |e| < 0.42."""
+    cdef vec r = reduce_exponent(x, 1, scale)
+    return madd(taylor_tail(r), r * r, r)
 
 
 cdef inline vec vexp_nonpositive(vec x) noexcept nogil:
@@ -70,10 +79,26 @@ cdef inline vec vlog1p(vec x) noexcept nogil:
     return if_less(x, splat(0.4), log_of_ratio(x / (x + splat(2))), vlog(x + splat(1)))
 
 
+cdef inline vec chord_slope(vec r, real rate) noexcept nogil:
+    """(exp(rate * r) - 1) / r for a reduced r. In float32, a minimax fit that is a term shorter."""
+    if REAL_BITS == 64:
+        return madd(taylor_tail(splat(rate) * r), splat(rate * rate) * r, splat(rate))
+    cdef real square = rate * rate
+    cdef vec series = splat(0.008338073 * square * square * rate)
+    series = madd(series, r, splat(0.0418726 * square * square))
+    series = madd(series, r, splat(0.16666831 * square * rate))
+    series = madd(series, r, splat(0.499994 * square))
+    return madd(series, r, splat(rate))
+
+
 cdef inline vec vsigmoid(vec x) noexcept nogil:
-    return splat(1) / (splat(1) + vexp(-x))
+    cdef vec scale
+    cdef vec r = reduce_exponent(clamp(x, -EXPONENT_BIAS * M_LN2, 40), -1, &scale)
+    return splat(1) / madd(scale, madd(chord_slope(r, -1), r, splat(1)), splat(1))
 
 
 cdef inline vec vtanh(vec x) noexcept nogil:
-    cdef vec e = vexpm1(x + x)
-    return e / (e + splat(2))
+    cdef vec scale
+    cdef vec r = reduce_exponent(clamp(x, -20, 20), 2, &scale)
+    cdef vec expm1 = madd(scale * r, chord_slope(r, 2), scale - splat(1))
+    return expm1 / (expm1 + splat(2))

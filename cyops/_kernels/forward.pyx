@@ -39,11 +39,14 @@ cdef struct Forward:
     const Batch* batch
     const Direction* io
     const Cell* cell
+    Rows x
     Seat seat
     ForwardSpace space
     Range blocks         # of the hidden units
     Range output_blocks  # of h
     const Sequence* first
+    Py_ssize_t chunk_steps
+    bint starts_at_zero  # so that the first recurrent product is known to be zero
 
 
 cdef ForwardSpace forward_space(Arena* arena, const Cell* cell, const Batch* batch) noexcept nogil:
@@ -66,8 +69,11 @@ cdef inline const Sequence* member_of(const Forward* run, Py_ssize_t i) noexcept
     return run.first + i * run.seat.groups
 
 
-cdef inline real* record_of(Rows tape, const Sequence* sequence, Py_ssize_t step) noexcept nogil:
-    return NULL if tape.data == NULL else row_at(tape, sequence.first_record + step)
+cdef inline Py_ssize_t trace_row(
+    const Forward* run, const Sequence* sequence, Py_ssize_t step
+) noexcept nogil:
+    """The trace gets an LSTM's c on the row of its input, or another cell's h in step order."""
+    return row_of(run.batch, sequence, step, run.cell.reverse and run.cell.kind == LSTM)
 
 
 cdef inline Py_ssize_t still_active(
@@ -88,6 +94,22 @@ cdef inline void apply_matrix(
     )
 
 
+cdef inline void prefetch_rows(
+    const Forward* run, const Sequence* sequence, Py_ssize_t step
+) noexcept nogil:
+    """The rows that the next step writes and that the next chunk reads."""
+    cdef const Cell* cell = run.cell
+    cdef Py_ssize_t row
+    if step + run.chunk_steps < sequence.length:
+        row = row_of(run.batch, sequence, step + run.chunk_steps, cell.reverse)
+        prefetch_blocks(row_at(run.x, row), Range(0, ceil_div(cell.inputs, LANES)))
+    if step + 1 < sequence.length:
+        row = row_of(run.batch, sequence, step + 1, cell.reverse)
+        prefetch_blocks(row_at(run.io.y, row), run.output_blocks)
+        if run.io.trace.data != NULL:
+            prefetch_blocks(row_at(run.io.trace, trace_row(run, sequence, step + 1)), run.blocks)
+
+
 cdef void forward_phase(
     const Forward* run, int phase, Rows operand, Rows z, Rows out, Py_ssize_t active,
     Py_ssize_t step,
@@ -99,13 +121,20 @@ cdef void forward_phase(
     cdef Py_ssize_t width = STRIPS_PER_PASS // matrix.gates
     cdef Py_ssize_t passes = ceil_div(run.blocks.stop - run.blocks.start, width)
     cdef bint backwards = step & 1
-    cdef Py_ssize_t index, i
+    cdef Py_ssize_t depth = matrix.depth
+    if step == 0 and phase == HIDDEN and run.starts_at_zero:
+        depth = 0
+    cdef Py_ssize_t index, i, next_to_prefetch
     cdef Range blocks
     cdef ForwardRow row
     for index in range(passes):
         blocks.start = run.blocks.start + (passes - 1 - index if backwards else index) * width
         blocks.stop = min(blocks.start + width, run.blocks.stop)
-        apply_matrix(matrix, product, addend, operand, active, blocks, backwards)
+        multiply(
+            product, addend, operand, matrix.strips, active, strips_of(matrix, blocks), depth,
+            backwards,
+        )
+        next_to_prefetch = index if phase == HIDDEN else -1  # each pass takes a share of the rows
         for i in range(active):
             row = ForwardRow(
                 row_at(z, i), row_at(product, i), row_at(run.space.h[step & 1], i),
@@ -113,13 +142,15 @@ cdef void forward_phase(
                 record_of(run.io.tape, member_of(run, i), step),
             )
             cell_forward(run.cell, phase, &row, blocks)
+            if i == next_to_prefetch:
+                prefetch_rows(run, member_of(run, i), step)
+                next_to_prefetch += passes
 
 
 cdef void write_step(const Forward* run, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
-    """The trace gets an LSTM's c on the row of its input, or another cell's h in step order."""
     cdef const Cell* cell = run.cell
     cdef const Sequence* sequence
-    cdef const real* h
+    cdef real* h
     cdef Py_ssize_t i, row
     for i in range(active):
         sequence = member_of(run, i)
@@ -131,11 +162,11 @@ cdef void write_step(const Forward* run, Py_ssize_t active, Py_ssize_t step) noe
                 record_of(run.io.tape, sequence, step) + cell.saved_h,
                 row_at(run.space.h[step & 1], i), run.output_blocks, cell.outputs,
             )
-        if run.io.trace.data != NULL and cell.kind == LSTM:
-            copy_blocks(row_at(run.io.trace, row), row_at(run.space.c, i), run.blocks, cell.units)
-        elif run.io.trace.data != NULL:
-            row = row_of(run.batch, sequence, step, False)
-            copy_blocks(row_at(run.io.trace, row), h, run.blocks, cell.units)
+        if run.io.trace.data != NULL:
+            copy_blocks(
+                row_at(run.io.trace, trace_row(run, sequence, step)),
+                row_at(run.space.c, i) if cell.kind == LSTM else h, run.blocks, cell.units,
+            )
 
 
 cdef void forward_step(
@@ -157,7 +188,7 @@ cdef void forward_step(
 
 
 cdef Py_ssize_t project_chunk(
-    const Forward* run, Rows x, Py_ssize_t active, Py_ssize_t step
+    const Forward* run, Py_ssize_t active, Py_ssize_t step
 ) noexcept nogil:
     """Fills z for as many steps as fit, from `step`. Returns the first step left out."""
     cdef const Matrix* matrix = &run.cell.matrices[INPUT]
@@ -166,7 +197,7 @@ cdef Py_ssize_t project_chunk(
     while active > 0 and rows + active <= CHUNK_ROWS:
         for i in range(active):
             row = row_of(run.batch, member_of(run, i), step, run.cell.reverse)
-            copy_reals(row_at(run.space.x, rows + i), row_at(x, row), matrix.depth)
+            copy_reals(row_at(run.space.x, rows + i), row_at(run.x, row), matrix.depth)
         rows += active
         step += 1
         active = still_active(run, active, step)
@@ -174,13 +205,16 @@ cdef Py_ssize_t project_chunk(
     return step
 
 
-cdef void forward_bundle(const Forward* run, Rows x, Py_ssize_t count) noexcept nogil:
+cdef void forward_bundle(Forward* run, Py_ssize_t count) noexcept nogil:
     cdef const Cell* cell = run.cell
     cdef const Direction* io = run.io
     cdef const Sequence* sequence
     cdef Py_ssize_t i, chunk_end
+    run.starts_at_zero = cell.has_finite_recurrence
     for i in range(count):
         sequence = member_of(run, i)
+        if run.starts_at_zero:
+            run.starts_at_zero = vanishes(row_at(io.h, sequence.slot), cell.outputs, 1)
         load_blocks(
             row_at(run.space.h[0], i), row_at(io.h, sequence.slot), run.output_blocks, cell.outputs
         )
@@ -191,7 +225,8 @@ cdef void forward_bundle(const Forward* run, Rows x, Py_ssize_t count) noexcept 
     cdef Py_ssize_t step = 0
     cdef Rows z
     while active > 0:
-        chunk_end = project_chunk(run, x, active, step)
+        chunk_end = project_chunk(run, active, step)
+        run.chunk_steps = chunk_end - step
         wait_for_all(run.space.barrier, run.seat.members)  # h is whole and x may be overwritten
         z = run.space.z
         while step < chunk_end:
@@ -214,6 +249,7 @@ cdef void forward_thread(void* given, int thread, int threads) noexcept nogil:
     cdef const ForwardJob* job = <ForwardJob*>given
     cdef Forward run
     run.batch = job.batch
+    run.x = job.x
     run.cell = job.directions[0].cell  # both directions have the same sizes
     run.seat = take_seat(run.cell, run.batch, job.direction_count, thread, threads)
     run.blocks = own_blocks(&run.seat, run.cell.units)
@@ -236,17 +272,7 @@ cdef void forward_thread(void* given, int thread, int threads) noexcept nogil:
         for number in range(ceil_div(count, CHUNK_ROWS)):
             bundle = piece(count, CHUNK_ROWS, number)
             run.first = run.batch.sequences + run.seat.group + bundle.start * run.seat.groups
-            forward_bundle(&run, job.x, bundle.stop - bundle.start)
-
-
-cdef inline Rows tape_rows(Buffer tape, const Cell* cell, const Batch* batch, int direction):
-    if tape is None:
-        return Rows(NULL, 0)
-    return Rows(<real*>tape.data + direction * batch.rows * cell.record_size, cell.record_size)
-
-
-cdef Buffer new_tape(const Cell* cell, const Batch* batch, int directions):
-    return Buffer(directions * batch.rows * cell.record_size * sizeof(real))
+            forward_bundle(&run, bundle.stop - bundle.start)
 
 
 def run_forward(
@@ -285,30 +311,4 @@ def run_forward(
         memset(job.workspaces + index * job.workspace_size, 0, sizeof(Barrier))
     with nogil:
         run_team(forward_thread, &job, threads)
-    return tape
-
-
-def elman_tape(tuple cells, Schedule schedule, h, trace, Py_ssize_t first_cell):
-    """The tape of an Elman layer with a direct activation, from its initial h and its trace."""
-    cdef const Cell* cell = &(<PackedCell>cells[0]).cell
-    cdef const Batch* batch = &schedule.batch
-    cdef Buffer tape = new_tape(cell, batch, len(cells))
-    cdef Range blocks = Range(0, ceil_div(cell.units, LANES))
-    cdef const Sequence* sequence
-    cdef const real* state
-    cdef real* record
-    cdef Rows records, initial, states
-    cdef Py_ssize_t direction, n, step
-    for direction in range(len(cells)):
-        records = tape_rows(tape, cell, batch, direction)
-        initial = plane(view_of(h), first_cell + direction)
-        states = plane(view_of(trace), first_cell + direction)
-        for n in range(batch.count):
-            sequence = batch.sequences + n
-            state = row_at(initial, sequence.slot)
-            for step in range(sequence.length):
-                record = record_of(records, sequence, step)
-                load_blocks(record + cell.saved_h, state, blocks, cell.units)
-                state = row_at(states, row_of(batch, sequence, step, False))
-                load_blocks(record, state, blocks, cell.units)
     return tape

@@ -8,7 +8,7 @@
 
 cdef enum:
     TILE_ROWS = 4 + REGISTERS // 8  # 6 or 8
-    TILE_VECTORS = 8
+    TILE_VECTORS = 6
     DEPTH_BLOCK = 512
 
 cdef struct Product:
@@ -24,11 +24,14 @@ cdef struct Product:
 
 cdef inline int widest_tile(int rows) noexcept nogil:
     """The registers hold rows x width sums, a row of B and an element of A."""
-    return TILE_VECTORS if rows == 1 else min(TILE_VECTORS, (REGISTERS - 1) // (rows + 1))
+    return min(TILE_VECTORS, (REGISTERS - 1) // (rows + 1))
 
 
-cdef inline void tile(const Product* p, int rows, int vectors) noexcept nogil:
-    """The micro-kernel. `rows` and `vectors` are constants once inlined, so the loops unroll."""
+cdef inline void tile(const Product* p, const real* ahead, int rows, int vectors) noexcept nogil:
+    """The micro-kernel. `rows` and `vectors` are constants once inlined, so the loops unroll.
+
+    A tall tile also fetches the strip `ahead` into the cache.
+    """
     if rows > TILE_ROWS or vectors > widest_tile(rows):
         return
     cdef vec sums[TILE_ROWS][TILE_VECTORS]
@@ -42,7 +45,11 @@ cdef inline void tile(const Product* p, int rows, int vectors) noexcept nogil:
             prefetch(row_at(p.c, i) + j * LANES)
     for k in range(p.depth):
         for j in range(vectors):
-            b[j] = load_once(row_at(p.b, j) + k * LANES)
+            b[j] = load(row_at(p.b, j) + k * LANES)
+            if 1 < rows < 4:
+                b[j] = in_register(b[j])
+        if rows >= TILE_ROWS // 2:
+            prefetch_to_l2(ahead + k * LANES)
         for i in range(rows):
             a = splat(row_at(p.a, i)[k * p.a_step])
             for j in range(vectors):
@@ -56,42 +63,38 @@ cdef inline void tile(const Product* p, int rows, int vectors) noexcept nogil:
             store(row_at(p.c, i) + j * LANES, sums[i][j])
 
 
-cdef inline void tile_of_height(const Product* p, int rows) noexcept nogil:
+cdef inline void tile_of_height(const Product* p, const real* ahead, int rows) noexcept nogil:
     if p.vectors == 1:
-        tile(p, rows, 1)
+        tile(p, ahead, rows, 1)
     elif p.vectors == 2:
-        tile(p, rows, 2)
+        tile(p, ahead, rows, 2)
     elif p.vectors == 3:
-        tile(p, rows, 3)
+        tile(p, ahead, rows, 3)
     elif p.vectors == 4:
-        tile(p, rows, 4)
+        tile(p, ahead, rows, 4)
     elif p.vectors == 5:
-        tile(p, rows, 5)
-    elif p.vectors == 6:
-        tile(p, rows, 6)
-    elif p.vectors == 7:
-        tile(p, rows, 7)
+        tile(p, ahead, rows, 5)
     else:
-        tile(p, rows, 8)
+        tile(p, ahead, rows, 6)
 
 
-cdef void any_tile(const Product* p) noexcept nogil:
+cdef void any_tile(const Product* p, const real* ahead) noexcept nogil:
     if p.rows == 1:
-        tile_of_height(p, 1)
+        tile_of_height(p, ahead, 1)
     elif p.rows == 2:
-        tile_of_height(p, 2)
+        tile_of_height(p, ahead, 2)
     elif p.rows == 3:
-        tile_of_height(p, 3)
+        tile_of_height(p, ahead, 3)
     elif p.rows == 4:
-        tile_of_height(p, 4)
+        tile_of_height(p, ahead, 4)
     elif p.rows == 5:
-        tile_of_height(p, 5)
+        tile_of_height(p, ahead, 5)
     elif p.rows == 6:
-        tile_of_height(p, 6)
+        tile_of_height(p, ahead, 6)
     elif p.rows == 7:
-        tile_of_height(p, 7)
+        tile_of_height(p, ahead, 7)
     else:
-        tile_of_height(p, 8)
+        tile_of_height(p, ahead, 8)
 
 
 cdef inline Range even_piece(Py_ssize_t index, Py_ssize_t size, Py_ssize_t extra) noexcept nogil:
@@ -110,7 +113,7 @@ cdef void gemm(const Product* p, bint backwards) noexcept nogil:
         return
     cdef Py_ssize_t bands = ceil_div(p.rows, TILE_ROWS)
     cdef Py_ssize_t panels = ceil_div(p.vectors, widest_tile(ceil_div(p.rows, bands)))
-    cdef Py_ssize_t block, band, panel, k
+    cdef Py_ssize_t block, band, panel, k, ahead
     cdef Range rows, strips
     cdef Rows addend = p.addend
     cdef Product part = p[0]
@@ -131,7 +134,10 @@ cdef void gemm(const Product* p, bint backwards) noexcept nogil:
                 part.c.data = row_at(p.c, rows.start) + strips.start * LANES
                 if addend.data != NULL:
                     part.addend.data = row_at(addend, rows.start) + strips.start * LANES
-                any_tile(&part)
+                ahead = 0  # each of the first bands fetches a strip of the next panel
+                if bands > 1 and band < part.vectors and panel + 1 < panels:
+                    ahead = band - part.vectors if backwards else band + part.vectors
+                any_tile(&part, row_at(part.b, ahead))
         addend = p.c
 
 

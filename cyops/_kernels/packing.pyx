@@ -36,6 +36,17 @@ cdef inline vec load_lanes(const real* source, Py_ssize_t count) noexcept nogil:
     return load(source) if count >= LANES else load_part(source, count, splat(0))
 
 
+cdef bint vanishes(const real* values, Py_ssize_t count, real factor) noexcept nogil:
+    """Whether factor * value is zero for all: with a factor of 0, whether all are finite."""
+    cdef vec most = splat(0)
+    cdef vec product
+    cdef Py_ssize_t i
+    for i in range(ceil_div(count, LANES)):
+        product = splat(factor) * load_lanes(values + i * LANES, count - i * LANES)
+        most = most + vmax(-product, product)
+    return first_lane(sum_lanes(most)) == 0
+
+
 cdef void fill_strip(
     real* strip, const real* source, Py_ssize_t lanes, Py_ssize_t lane_stride, Py_ssize_t depth,
     Py_ssize_t depth_stride,
@@ -62,6 +73,7 @@ cdef void fill_strip(
 cdef struct PackJob:
     const Matrix* matrix
     const real* biases[2]  # laid out like the source's rows, to be summed; either may be NULL
+    atomic_llong* infinite_strips  # counts those with an infinity or a NaN, unless NULL
 
 
 cdef void pack_strip(void* given, Py_ssize_t strip, int _thread) noexcept nogil:
@@ -69,10 +81,13 @@ cdef void pack_strip(void* given, Py_ssize_t strip, int _thread) noexcept nogil:
     cdef const Matrix* matrix = job.matrix
     cdef Range rows = source_rows(matrix, strip)
     cdef Py_ssize_t lanes = rows.stop - rows.start
+    cdef real* packed = row_at(matrix.strips, strip)
     fill_strip(
-        row_at(matrix.strips, strip), matrix.source + rows.start * matrix.output_stride, lanes,
-        matrix.output_stride, matrix.depth, matrix.depth_stride,
+        packed, matrix.source + rows.start * matrix.output_stride, lanes, matrix.output_stride,
+        matrix.depth, matrix.depth_stride,
     )
+    if job.infinite_strips != NULL and not vanishes(packed, matrix.depth * LANES, 0):
+        atomic_fetch_add(job.infinite_strips, 1)
     cdef vec bias = splat(0)
     cdef int index
     if matrix.bias.data != NULL:
@@ -83,9 +98,10 @@ cdef void pack_strip(void* given, Py_ssize_t strip, int _thread) noexcept nogil:
 
 
 cdef void pack_matrix(
-    const Matrix* matrix, const real* bias, const real* other_bias, int threads
+    const Matrix* matrix, const real* bias, const real* other_bias, atomic_llong* infinite_strips,
+    int threads,
 ) noexcept nogil:
-    cdef PackJob job = PackJob(matrix, [bias, other_bias])
+    cdef PackJob job = PackJob(matrix, [bias, other_bias], infinite_strips)
     cdef Py_ssize_t strips = strip_count(matrix)
     run_tasks(pack_strip, &job, strips, useful_threads(threads, 16.0 * strips * matrix.depth))
 

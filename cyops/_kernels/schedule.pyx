@@ -155,3 +155,9 @@ cdef inline void load_blocks(
     for block in range(blocks.start, blocks.stop):
         unit = block * LANES
         store(target + unit, load_lanes(source + unit, units - unit))
+
+
+cdef inline void prefetch_blocks(const real* row, Range blocks) noexcept nogil:
+    cdef Py_ssize_t line
+    for line in range(ceil_div((blocks.stop - blocks.start) * LANES, LINE_REALS)):
+        prefetch_to_l2(row + blocks.start * LANES + line * LINE_REALS)

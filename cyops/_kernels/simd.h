@@ -99,6 +99,14 @@ SIMD void prefetch_to_l2(const real *address) { __builtin_prefetch(address, 0, 2
 /* Exactly one load. With `load`, GCC may load again for each use of the value. */
 SIMD vec load_once(const real *from) { return *(const volatile unaligned_vec *)from; }
 
+/* Keeps a loaded value in a register, where GCC would load it again for each of a few uses. */
+SIMD vec in_register(vec v) {
+#if defined(USE_AVX512) || defined(USE_AVX2)
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
 /* Returns *row and moves it on. Left alone, GCC spills a table of an unrolled loop's offsets. */
 SIMD real *step_row(real **row, ptrdiff_t stride) {
     real *before = *row;

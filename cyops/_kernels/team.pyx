@@ -19,7 +19,7 @@ ctypedef void (*TeamWork)(void* job, int thread, int threads) noexcept nogil
 cdef enum:
     # Vector operations, some 25 microseconds' worth, that make it pay to wake one more thread.
     WORK_PER_THREAD = 150000
-    SPINS_BEFORE_YIELD = 2000
+    SPINS_BEFORE_YIELD = 200  # few, as the thread waited for may need this very core
 
 cdef struct Range:
     Py_ssize_t start

@@ -26,6 +26,7 @@ cdef extern from "simd.h" nogil:
     void prefetch_to_l2(const real* address)
     real* step_row(real** row, Py_ssize_t stride)
     vec load_once(const real* source)
+    vec in_register(vec v)
     vec if_less(vec a, vec b, vec yes, vec no)
     vec madd(vec a, vec b, vec c)
     vec vmin(vec a, vec b)
