@@ -15,7 +15,7 @@ test: .venv/built .venv/with-test
 lint: .venv/with-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/cython-lint cyops
+	PATH=$(BIN):$$PATH cython-lint cyops
 	$(BIN)/mypy
 
 perf: .venv/built

@@ -1,17 +1,22 @@
 """C-contiguous arrays. Large new ones reuse freed memory, as fresh pages are slow to fault in."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-from ._checks import Array
+from ._checks import Array, clean
 from ._kernels import FLOAT32
+
+_MOST_TO_FILL = 1 << 23  # elements; beyond it, pages of padding had better stay untouched
 
 empty: Callable[[tuple[int, ...], np.dtype], Array] = FLOAT32.empty  # for any dtype
 any_overlap: Callable[[Array, Array, Array | None], bool] = FLOAT32.any_overlap
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    if math.prod(shape) > _MOST_TO_FILL:
+        return np.zeros(shape, dtype)
     array = empty(shape, dtype)
     array.fill(0)
     return array
@@ -19,5 +24,5 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
 
 def copy_of(array: Array, dtype: np.dtype) -> Array:
     copy = empty(array.shape, dtype)
-    copy[...] = array
+    copy[...] = array if array.dtype == dtype else clean("array", array, dtype)
     return copy

@@ -40,7 +40,8 @@ def real_array(name: str, value: Any) -> Array:
 def clean(name: str, value: Any, dtype: np.dtype) -> Array:
     """`value` as the kernels need it: of `dtype`, C-contiguous and aligned. Copies if it must."""
     if type(value) is not np.ndarray or value.dtype is not dtype:
-        value = real_array(name, value).astype(dtype, order="C", copy=False)
+        with np.errstate(under="ignore"):
+            value = real_array(name, value).astype(dtype, order="C", copy=False)
     flags = value.flags
     return value if flags.c_contiguous and flags.aligned else value.copy()
 
@@ -60,7 +61,7 @@ def float_dtype(name: str, value: DTypeLike) -> np.dtype:
     """`value`, which must mean float32 or float64, in native byte order."""
     try:
         dtype = np.dtype(value)
-    except TypeError as error:
+    except (TypeError, ValueError, SyntaxError) as error:
         raise TypeError(f"{name} must be float32 or float64, got {value!r}") from error
     if value is None or dtype.char not in "fd":
         raise ValueError(f"{name} must be float32 or float64, got {value!r}")

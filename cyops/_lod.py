@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._checks import flag, whole_numbers
+from ._checks import any_array, flag, whole_numbers
 
 Indices = NDArray[np.int64]
 
@@ -27,10 +27,16 @@ class Layout(NamedTuple):
 
 def _one_level(name: str, value: ArrayLike) -> Indices:
     """A flat list of integers, also from Paddle's nested form."""
-    several_levels = isinstance(value, Sequence) and len(value) > 1 and np.ndim(value[0]) > 0
-    numbers = None if several_levels else whole_numbers(name, value)
-    if numbers is None or numbers.shape[:-1] not in ((), (1,)):
-        raise ValueError(f"{name} must have one level, like [2, 3] or [[2, 3]], got several")
+    if isinstance(value, Sequence) and len(value) > 1:
+        axes = 1 + any_array(name, value[0]).ndim  # Paddle's levels differ in length
+        several_levels = axes > 1
+    else:
+        array = any_array(name, value)
+        axes, several_levels = array.ndim, array.shape[:-1] not in ((), (1,))
+    if several_levels:
+        hint = "; pass a state by its name" if axes > 2 else ""
+        raise ValueError(f"{name} must have one level, like [2, 3] or [[2, 3]], got several{hint}")
+    numbers = whole_numbers(name, value)
     if numbers.ndim == 0:
         raise TypeError(f"{name} must be a sequence, like [2, 3], got the single number {numbers}")
     return numbers.reshape(-1)

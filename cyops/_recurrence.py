@@ -1,7 +1,7 @@
 """A stack of packed cells. Every recurrent operator and layer runs on it, once checked."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,11 +48,6 @@ class Tape(NamedTuple):
     records: list[Any]
 
 
-def _new_rows(schedule: Any) -> Callable[[tuple[int, ...], np.dtype], Array]:
-    """The kernels write no padding, which must be zero."""
-    return zeros if schedule.has_padding else empty
-
-
 class Stack:
     """Layers of one or two directions, packed once and then immutable.
 
@@ -89,7 +84,7 @@ class Stack:
         """
         kernels = self._kernels
         schedule = kernels.Schedule(layout, slots)
-        y = _new_rows(schedule)((*x.shape[:-1], self.width), self.dtype)
+        y = self._new_output(x, schedule)
         target = spare = y  # a one-way layer works in place
         if self._directions == 2 and len(self._layers) > 1:
             spare = empty(y.shape, self.dtype)
@@ -109,7 +104,7 @@ class Stack:
         tape = Tape(schedule, [], [])
         threads = get_num_threads()
         for first, cells in self._layers:
-            y = _new_rows(schedule)((*x.shape[:-1], self.width), self.dtype)
+            y = self._new_output(x, schedule)
             tape.inputs.append(x)
             tape.records.append(
                 self._kernels.run_forward(cells, schedule, x, y, h, c, None, first, True, threads)
@@ -147,7 +142,7 @@ class Stack:
         layers = list(zip(self._layers, tape.inputs, tape.records, strict=True))
         for (first, cells), x, records in reversed(layers):
             weights = self.weights[first : first + len(cells)]
-            allocate = _new_rows(tape.schedule)
+            allocate = zeros if tape.schedule.has_padding else empty
             parts = [allocate(x.shape, self.dtype) if need_x or first else None for _ in cells]
             padded = [
                 [self._new_gradient(w, tape.schedule.rows) if need_weights else None for w in cell]
@@ -163,6 +158,11 @@ class Stack:
             if need_weights:
                 grad_weights[:0] = map(_trimmed, padded, weights)
         return upstream, grad_weights
+
+    def _new_output(self, x: Array, schedule: Any) -> Array:
+        """The kernels write no padding, which must be zero."""
+        shape = (len(x), self.width) if x.ndim == 2 else (len(x), x.shape[1], self.width)
+        return zeros(shape, self.dtype) if schedule.has_padding else empty(shape, self.dtype)
 
     def _new_gradient(self, weight: Array | None, rows: int) -> Array | None:
         if weight is None:

@@ -132,3 +132,35 @@ def test_bad_gradients():
         backward(y[1:])
     with pytest.raises(ValueError, match=r"grad_state.*\(2, 2, 19\), got \(1, 2, 19\)"):
         backward(y, state[1:])
+
+
+def test_a_copy_keeps_the_attributes_that_a_program_added():
+    layer = cyops.GRU(2, 3)
+    layer.labels = ["a", "b"]
+    for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert vars(other) == {"labels": ["a", "b"]}
+
+
+@pytest.mark.parametrize("kind", [cyops.LSTM, cyops.GRU])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_state_in_the_place_of_lod_is_pointed_out(kind, batch):
+    layer = kind(2, 3)
+    with pytest.raises(ValueError, match="pass a state by its name"):
+        layer(np.ones((4, batch, 2)), layer.zero_state(batch))
+
+
+def test_errors_that_numpy_raises_first_name_the_argument():
+    with pytest.raises(ValueError, match="lod"):
+        cyops.GRU(2, 3)(np.ones((6, 2)), [[2, [3]], 1])
+    with pytest.raises(TypeError, match="dtype"):
+        cyops.GRU(2, 3, dtype="bogus,,(")
+    with pytest.raises(MemoryError, match="batch"):
+        cyops.GRU(2, 3).zero_state(2**62)
+
+
+def test_a_cast_that_underflows_is_no_error():
+    layer = cyops.RNN(2, 3)
+    tiny = {name: np.full(array.shape, 1e-60) for name, array in layer.state_dict().items()}
+    with np.errstate(all="raise"):
+        layer.load_state_dict(tiny)
+        assert not layer(np.full((1, 2), 1e-60))[0].any()

@@ -24,7 +24,7 @@ cdef inline void add_blocks(
     cdef Py_ssize_t block, unit
     for block in range(blocks.start, blocks.stop):
         unit = block * LANES
-        store(total + unit, load(a + unit) + load_lanes(b + unit, units - unit))
+        store(total + unit, load(a + unit) + load_up_to(b + unit, units - unit, 0))
 
 
 cdef inline void keep_operand(
@@ -37,7 +37,7 @@ cdef inline void keep_operand(
         for block in range(blocks.start, blocks.stop):
             store(
                 row_at(run.crew.operands[index], block) + chunk_row * LANES,
-                load_lanes(operand + block * LANES, size - block * LANES),
+                load_up_to(operand + block * LANES, size - block * LANES, 0),
             )
 
 

@@ -15,7 +15,7 @@ cdef inline vec gather_strip(const Backward* run, Rows rows, Py_ssize_t strip) n
 
 
 cdef inline void add_lanes(real* total, Py_ssize_t count, vec terms) noexcept nogil:
-    store_part(total, count, load_lanes(total, count) + terms)
+    store_part(total, count, load_up_to(total, count, 0) + terms)
 
 
 cdef void add_weight_gradients(const Backward* run, Range matrices) noexcept nogil:

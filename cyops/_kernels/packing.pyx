@@ -32,17 +32,13 @@ cdef inline Range source_rows(const Matrix* matrix, Py_ssize_t strip) noexcept n
     return Range(first, first + min(<Py_ssize_t>LANES, matrix.units - unit))
 
 
-cdef inline vec load_lanes(const real* source, Py_ssize_t count) noexcept nogil:
-    return load(source) if count >= LANES else load_part(source, count, splat(0))
-
-
 cdef bint vanishes(const real* values, Py_ssize_t count, real factor) noexcept nogil:
     """Whether factor * value is zero for all: with a factor of 0, whether all are finite."""
     cdef vec most = splat(0)
     cdef vec product
     cdef Py_ssize_t i
     for i in range(ceil_div(count, LANES)):
-        product = splat(factor) * load_lanes(values + i * LANES, count - i * LANES)
+        product = splat(factor) * load_up_to(values + i * LANES, count - i * LANES, 0)
         most = most + vmax(-product, product)
     return first_lane(sum_lanes(most)) == 0
 
@@ -56,14 +52,14 @@ cdef void fill_strip(
     cdef Py_ssize_t k, i, square
     if lane_stride == 1:
         for k in range(depth):
-            store(strip + k * LANES, load_lanes(source + k * depth_stride, lanes))
+            store(strip + k * LANES, load_up_to(source + k * depth_stride, lanes, 0))
         return
     for square in range(ceil_div(depth, LANES)):
         k = square * LANES
         for i in range(LANES):
             block[i] = splat(0)
             if i < lanes:
-                block[i] = load_lanes(source + i * lane_stride + k, depth - k)
+                block[i] = load_up_to(source + i * lane_stride + k, depth - k, 0)
         transpose(block)
         for i in range(LANES):
             if k + i < depth:
@@ -93,7 +89,7 @@ cdef void pack_strip(void* given, Py_ssize_t strip, int _thread) noexcept nogil:
     if matrix.bias.data != NULL:
         for index in range(2):
             if job.biases[index] != NULL:
-                bias = bias + load_lanes(job.biases[index] + rows.start, lanes)
+                bias = bias + load_up_to(job.biases[index] + rows.start, lanes, 0)
         store(matrix.bias.data + strip * LANES, bias)
 
 

@@ -154,7 +154,7 @@ cdef inline void load_blocks(
     cdef Py_ssize_t block, unit
     for block in range(blocks.start, blocks.stop):
         unit = block * LANES
-        store(target + unit, load_lanes(source + unit, units - unit))
+        store(target + unit, load_up_to(source + unit, units - unit, 0))
 
 
 cdef inline void prefetch_blocks(const real* row, Range blocks) noexcept nogil:

@@ -54,6 +54,9 @@ def _checked_streams(streams: ArrayLike, rows: int, count: int) -> Indices:
 class Layer:
     """Packed weights and no sequence state, so any number of threads can share a layer."""
 
+    __slots__ = (
+        "__dict__", "__weakref__", "_cell_count", "_formulas", "_output_size", "_spec", "_stack",
+    )  # fmt: skip
     _kind: ClassVar[str]
 
     def _start(self, spec: Spec, weights: Mapping[str, Any] | None, rng: Any = None) -> None:
@@ -87,7 +90,10 @@ class Layer:
 
     def zero_state(self, batch: int) -> State:
         """The state before the first step of `batch` sequences or streams."""
-        h, c = self._copy_state("state", None, integer("batch", batch, minimum=0))
+        batch = integer("batch", batch, minimum=0)
+        if batch * self._cell_count * self._spec.hidden_size >= 2**59:  # NumPy raises ValueError
+            raise MemoryError(f"cannot allocate a state for a batch of {batch}")
+        h, c = self._copy_state("state", None, batch)
         return h if c is None else (h, c)
 
     def __call__(
@@ -178,14 +184,21 @@ class Layer:
             return _copy_or_zeros(name, state, dtype, shape), None
         h, c = (None, None) if state is None else self._pair(name, state)
         c_shape = (self._cell_count, batch, self._spec.hidden_size)
+        if h is None and c is None:
+            return np.zeros(shape, dtype), np.zeros(c_shape, dtype)
         h = _copy_or_zeros(name + "[0]", h, dtype, shape)
         return h, _copy_or_zeros(name + "[1]", c, dtype, c_shape)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"config": self.config, "weights": name_cells(self._spec, self._stack.weights)}
+        return {
+            "config": self.config,
+            "weights": name_cells(self._spec, self._stack.weights),
+            "attributes": vars(self),  # a subclass's or the user's; cyops's own are in slots
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._start(make_spec(self._kind, **state["config"]), state["weights"])
+        vars(self).update(state.get("attributes", {}))
 
     def __repr__(self) -> str:
         usual = make_spec(self._kind, 1, 1).config()
