@@ -67,7 +67,7 @@ def test_gradients_match_finite_differences(rng):
         assert_close(got, want, 1e-8)
 
 
-@pytest.mark.parametrize("context", [3, 19, 65])
+@pytest.mark.parametrize("context", [2, 3, 19, 65])
 @pytest.mark.parametrize("width", [16, 512, 2560])
 @pytest.mark.parametrize("rows", [17, 129, 2020])
 def test_grid_written_and_accumulated(rng, rows, width, context):

@@ -163,6 +163,15 @@ cdef void conv_task(void* shared, Py_ssize_t index, int thread) noexcept nogil:
         band.rows -= chunk.results
 
 
+cdef void conv_own_tasks(void* shared, int thread, int threads) noexcept nogil:
+    """The same rows on every call, so that a core finds them in its own cache."""
+    cdef const ConvJob* job = <ConvJob*>shared
+    cdef Range tasks = share(job.band_count * job.panels, thread, threads)
+    cdef Py_ssize_t index
+    for index in range(tasks.start, tasks.stop):
+        conv_task(shared, index, thread)
+
+
 cdef void conv_sum_bands(void* shared, Py_ssize_t k, int thread) noexcept nogil:
     """Finishes row `k` of grad_weight, adding the bands in order."""
     cdef const ConvJob* job = <ConvJob*>shared
@@ -275,7 +284,10 @@ def row_conv(
     conv_place(&job, threads, workspace.data)
     with nogil:
         conv_cut_bands(&job, rows)
-        run_tasks(conv_task, &job, job.band_count * job.panels, threads)
+        if job.prefetches:  # nothing stays in a cache, so whichever thread is free goes next
+            run_tasks(conv_task, &job, job.band_count * job.panels, threads)
+        else:
+            run_team(conv_own_tasks, &job, threads)
         if job.x:
             n = job.band_count * job.context * ceil_div(job.width, LANES)
             run_tasks(conv_sum_bands, &job, job.context, useful_threads(threads, 4.0 * n))

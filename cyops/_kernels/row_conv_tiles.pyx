@@ -107,11 +107,27 @@ cdef inline int conv_tiles(int height, Correlation rest) noexcept nogil:
     return height
 
 
+cdef inline int conv_plain_tiles(int count, Correlation rest) noexcept nogil:
+    """Five results of few taps, with constant sizes: checking them takes a sixth longer."""
+    rest.results = 5
+    rest.count = count
+    rest.rows = 4 + count
+    rest.add = False
+    rest.ahead[0] = rest.ahead[1] = 0
+    return conv_tiles(5, rest)
+
+
 cdef void correlate(const Correlation* whole) noexcept nogil:
     cdef Correlation rest = whole[0]
+    cdef bint plain = rest.results == 5 and rest.rows >= 4 + rest.count
+    plain = plain and not rest.add and not rest.ahead[0]
     cdef int done
     while rest.results > 0:
-        if REGISTERS == 32 and rest.results > 15:
+        if plain and rest.count == 2:
+            done = conv_plain_tiles(2, rest)
+        elif plain and rest.count == 3:
+            done = conv_plain_tiles(3, rest)
+        elif REGISTERS == 32 and rest.results > 15:
             done = conv_tiles(20, rest)
         elif rest.results > 5:
             done = conv_tiles(10, rest)
