@@ -5,8 +5,10 @@
 # its lengths, and a one-way layer may write its output over its input.
 
 cdef enum:
-    CHUNK_ROWS = 128      # also the most sequences in a bundle
-    STRIPS_PER_PASS = 24  # a product this wide meets its gates while still in the cache
+    CHUNK_ROWS = 128  # also the most sequences in a bundle
+    # A step goes over its units in passes, so that a product meets its gates while in the cache.
+    PASS_STRIPS = 24
+    PASS_VECTORS = 576  # few rows take a multiple of PASS_STRIPS, up to this much in all
 
 cdef struct Direction:
     const Cell* cell
@@ -118,7 +120,9 @@ cdef void forward_phase(
     cdef const Matrix* matrix = &run.cell.matrices[phase]
     cdef Rows product = run.space.zh if is_gru(run.cell) else z
     cdef Rows addend = matrix.bias if is_gru(run.cell) else z
-    cdef Py_ssize_t width = STRIPS_PER_PASS // matrix.gates
+    cdef Py_ssize_t width = PASS_STRIPS // matrix.gates * max(
+        1, PASS_VECTORS // (PASS_STRIPS * active)
+    )
     cdef Py_ssize_t passes = ceil_div(run.blocks.stop - run.blocks.start, width)
     cdef bint backwards = step & 1
     cdef Py_ssize_t depth = matrix.depth

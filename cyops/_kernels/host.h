@@ -1,6 +1,6 @@
 /* What the CPU, the system and OpenMP offer. Without OpenMP there is one thread. */
 #pragma once
-#include <stdint.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 
 #ifdef __clang__
@@ -30,12 +30,13 @@
 #define omp_get_num_threads() 1
 #endif
 
-/* Asks for huge pages where they fit inside a block. They fault in faster and miss the TLB less. */
-static inline void advise_huge_pages(void *start, size_t size) {
+/* malloc, on huge pages as far as they fit. They fault in faster and spread evenly over a cache. */
+static inline void *allocate_large(size_t size) {
+    const size_t huge = 2 << 20;
+    void *start;
+    if (posix_memalign(&start, size < huge ? 64 : huge, size) != 0) return NULL;
 #ifdef MADV_HUGEPAGE
-    const uintptr_t huge = 2 << 20;
-    uintptr_t first = ((uintptr_t)start + huge - 1) & -huge;
-    uintptr_t end = ((uintptr_t)start + size) & -huge;
-    if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE);
+    if (size >= huge) madvise(start, size & -huge, MADV_HUGEPAGE);
 #endif
+    return start;
 }

@@ -12,7 +12,7 @@ cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 
 cdef extern from "host.h" nogil:
-    void advise_huge_pages(void* start, size_t size)
+    void* allocate_large(size_t size)
 
 cdef enum:
     CACHE_LINE = 64
@@ -61,11 +61,9 @@ cdef Block acquire(size_t size) noexcept:
         if size <= spare_blocks[index].size <= size + size // 2:
             if best < 0 or spare_blocks[index].size <= spare_blocks[best].size:
                 best = index
-    cdef Block block = Block(malloc(size), size) if best < 0 else remove_spare(best)
+    cdef Block block = Block(allocate_large(size), size) if best < 0 else remove_spare(best)
     if block.start == NULL:
         return Block(NULL, 0)
-    if best < 0:
-        advise_huge_pages(block.start, size)
     bytes_in_use += block.size
     spare_limit = min(max(spare_limit, 2 * bytes_in_use), <size_t>MOST_SPARE_BYTES)
     return block
