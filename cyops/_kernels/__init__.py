@@ -11,11 +11,12 @@ def _import_host() -> ModuleType:
     """Imports the first module that links OpenMP, with a short spin for idle workers.
 
     By default libgomp's workers spin for milliseconds after each call, which starves NumPy's BLAS
-    threads. It reads its settings once, on loading, so the variable need not stay set.
+    threads. A spin shorter than a wake-up lets two threads take turns to fall asleep, call after
+    call. libgomp reads its settings once, on loading, so the variable need not stay set.
     """
     if os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}:
         return import_module(".host", __name__)
-    os.environ["GOMP_SPINCOUNT"] = "1000"
+    os.environ["GOMP_SPINCOUNT"] = "3000"
     try:
         return import_module(".host", __name__)
     finally:

@@ -180,6 +180,7 @@ cdef void forward_step(
     cdef Rows h = run.space.h[step & 1]
     cdef Rows new_h = run.space.h[1 - (step & 1)]
     cdef Rows m = run.space.m
+    cdef Py_ssize_t i
     forward_phase(run, HIDDEN, h, z, m if second.gates else new_h, active, step)
     if second.gates:
         wait_for_all(run.space.barrier, run.seat.members)
@@ -187,8 +188,11 @@ cdef void forward_step(
             apply_matrix(second, new_h, second.bias, m, active, run.output_blocks, step & 1)
         else:
             forward_phase(run, SECOND, m, z, new_h, active, step)
-    write_step(run, active, step)
     wait_for_all(run.space.barrier, run.seat.members)
+    if run.seat.members > 1:  # all at once, where the product would wait for each line in turn
+        for i in range(min(active, <Py_ssize_t>TILE_ROWS)):
+            prefetch_blocks(row_at(new_h, i), Range(0, ceil_div(run.cell.outputs, LANES)))
+    write_step(run, active, step)
 
 
 cdef Py_ssize_t project_chunk(
