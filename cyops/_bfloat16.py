@@ -5,13 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._checks import any_array, clean, real_array
+from ._checks import any_array, clean, is_bfloat16, real_array
 from ._kernels import FLOAT32
-
-
-def is_bfloat16(dtype: np.dtype) -> bool:
-    """Whether this is the dtype of the ml_dtypes package, which need not be installed."""
-    return dtype.kind == "V" and dtype.name == "bfloat16"
 
 
 def is_uint16(dtype: np.dtype) -> bool:

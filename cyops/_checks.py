@@ -24,8 +24,13 @@ def any_array(name: str, value: Any) -> Array:
         raise TypeError(f"{name} must convert to a NumPy array: {error}") from error
 
 
+def is_bfloat16(dtype: np.dtype) -> bool:
+    """Whether this is the dtype of the ml_dtypes package, which need not be installed."""
+    return dtype.kind == "V" and dtype.name == "bfloat16"
+
+
 def is_floating(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def real_array(name: str, value: Any) -> Array:
@@ -40,7 +45,7 @@ def real_array(name: str, value: Any) -> Array:
 def clean(name: str, value: Any, dtype: np.dtype) -> Array:
     """`value` as the kernels need it: of `dtype`, C-contiguous and aligned. Copies if it must."""
     if type(value) is not np.ndarray or value.dtype is not dtype:
-        with np.errstate(under="ignore"):
+        with np.errstate(all="ignore"):  # padding may hold anything
             value = real_array(name, value).astype(dtype, order="C", copy=False)
     flags = value.flags
     return value if flags.c_contiguous and flags.aligned else value.copy()

@@ -39,7 +39,7 @@ def _one_level(name: str, value: ArrayLike) -> Indices:
     numbers = whole_numbers(name, value)
     if numbers.ndim == 0:
         raise TypeError(f"{name} must be a sequence, like [2, 3], got the single number {numbers}")
-    return numbers.reshape(-1)
+    return numbers.flatten()
 
 
 class LoD:

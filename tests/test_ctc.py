@@ -281,3 +281,14 @@ def test_bad_input(function, change, error, message):
     good = {"logits": np.zeros((5, 3)), "lod": [2, 3], "labels": [1, 2], "label_lod": [1, 1]}
     with pytest.raises(error, match=message):
         function(**good | change)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_needed_class_that_is_masked(dtype):
+    """Either the gradient is right, or the labels count as impossible."""
+    loss, grad = ctc_loss_and_grad(np.array([[0, -1e14, 0]] * 3, dtype), None, [1], None)
+    assert_close(loss, [1e14], 1e-6)
+    assert_close(grad[:, 1], [-1 / 3] * 3, 1e-6)
+    for mask in (-1e16, -1e30, np.finfo(dtype).min):
+        loss, grad = ctc_loss_and_grad(np.array([[0, mask, 0]] * 3, dtype), None, [1], None)
+        assert (loss[0], grad.any()) == (inf, False)

@@ -128,7 +128,7 @@ def test_the_default_respects_a_container_quota(quota, most):
 
 @pytest.mark.parametrize(
     ("setting", "spins"),
-    [({}, 1000), ({"GOMP_SPINCOUNT": "77"}, 77), ({"OMP_WAIT_POLICY": "passive"}, 0)],
+    [({}, 3000), ({"GOMP_SPINCOUNT": "77"}, 77), ({"OMP_WAIT_POLICY": "passive"}, 0)],
 )
 def test_idle_workers_spin_briefly_unless_told_otherwise(setting, spins):
     environment = {"GOMP_SPINCOUNT": None, "OMP_WAIT_POLICY": None} | setting

@@ -158,6 +158,14 @@ def test_errors_that_numpy_raises_first_name_the_argument():
         cyops.GRU(2, 3).zero_state(2**62)
 
 
+def test_padding_that_overflows_in_a_cast_is_no_error():
+    layer, x = cyops.GRU(2, 3), np.ones((3, 2, 2))
+    want, _ = layer(x, [3, 2])
+    x[2, 1] = 1e300
+    with np.errstate(all="raise"):
+        np.testing.assert_array_equal(layer(x, [3, 2])[0], want)
+
+
 def test_a_cast_that_underflows_is_no_error():
     layer = cyops.RNN(2, 3)
     tiny = {name: np.full(array.shape, 1e-60) for name, array in layer.state_dict().items()}

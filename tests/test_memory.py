@@ -123,3 +123,17 @@ def test_a_million_rows_need_only_their_output(options, outputs):
         y, _ = layer(x)
         assert peak() - before < {outputs} * y.nbytes + 10 * 2**20
     """)
+
+
+@measures_memory
+def test_spare_blocks_give_way_to_a_larger_request():
+    run_python("""
+        import resource, numpy as np, cyops
+        cyops.set_num_threads(1)
+        x = np.zeros((100, 2**18), np.float32)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (290 << 20),) * 2)
+        results = [cyops.log_softmax(x[:40]) for _ in range(6)]
+        del results
+        assert cyops.log_softmax(x).shape == x.shape
+    """)

@@ -145,3 +145,10 @@ def test_pack_joins_dtypes_of_one_kind_only():
     for arrays in ([[1, 2], ["a"]], [[1.0], np.ones(1, "M8[D]")], [[1.0], [None]], np.array(1)):
         with pytest.raises(TypeError, match="arrays must"):
             cyops.pack(arrays)
+
+
+def test_a_lod_cannot_be_made_writable():
+    lod = cyops.LoD([2, 3])
+    for array in (lod.lengths, lod.offsets):
+        with pytest.raises(ValueError, match="WRITEABLE"):
+            array.setflags(write=True)

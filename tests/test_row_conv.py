@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     AWKWARD,
+    assert_all_close,
     assert_close,
     assert_same_bits,
     assert_same_on_any_threads,
@@ -39,11 +40,6 @@ def both_passes(grad_out, x, lod, weight, **options):
 def random_case(rng, lengths, width, context, dtype=np.float32):
     grad_out, x = rng.standard_normal((2, sum(lengths), width), dtype)
     return grad_out, x, lengths, rng.standard_normal((context, width), dtype)
-
-
-def assert_all_close(got, want):
-    for ours, theirs in zip(got, want, strict=True):
-        assert_close(ours, theirs)
 
 
 @recorded("row_conv")

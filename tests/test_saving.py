@@ -4,7 +4,6 @@ import os
 import pickle
 import stat
 import struct
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from models import every_model, model, random_input
-from support import assert_same_bits
+from support import assert_same_bits, run_python
 
 import cyops
 
@@ -119,19 +118,14 @@ def test_paths_that_are_no_file(tmp_path):
     assert os.listdir(tmp_path) == ["pipe"]
 
 
-def run_python(code, *arguments):
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60)
-
-
 @posix
 def test_a_full_disk_leaves_the_old_file_and_no_litter(path):
     before = path.read_bytes()
-    code = """if True:
-        import resource, sys, cyops
+    code = f"""
+        import resource, cyops
         resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))
-        cyops.LSTM(64, 64).save(sys.argv[1])"""
-    assert "File too large" in run_python(code, path).stderr
+        cyops.LSTM(64, 64).save({str(path)!r})"""
+    assert "File too large" in run_python(code, check=False).stderr
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
 
@@ -228,11 +222,11 @@ def header(descr, shape):
 
 
 LOAD_UNDER_A_CAP = """
-import resource, sys, cyops
+import resource, cyops
 in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**25,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-for path in sys.argv[1:]:
+for path in paths:
     try:
         cyops.load(path)
     except ValueError as error:
@@ -273,7 +267,6 @@ def test_absurd_files_are_refused_within_32_megabytes(tmp_path):
             file.write(ending)
         expected[name] = message
 
-    result = run_python(LOAD_UNDER_A_CAP, *(tmp_path / name for name in expected))
-    assert result.returncode == 0, result.stderr
+    result = run_python(f"paths = {[str(tmp_path / name) for name in expected]}{LOAD_UNDER_A_CAP}")
     for line, message in zip(result.stdout.splitlines(), expected.values(), strict=True):
         assert message in line

@@ -5,6 +5,8 @@
 
 from cpython.buffer cimport PyBUF_ND, PyBuffer_Release, PyObject_GetBuffer
 
+import numpy as np
+
 cdef object numpy_empty = np.empty
 cdef object ndarray = np.ndarray
 

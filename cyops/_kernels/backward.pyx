@@ -17,16 +17,6 @@ cdef struct BackwardJob:
     size_t thread_size
 
 
-cdef inline void add_blocks(
-    real* total, const real* a, const real* b, Range blocks, Py_ssize_t units
-) noexcept nogil:
-    """total = a + b, where only b is not filled out to whole blocks."""
-    cdef Py_ssize_t block, unit
-    for block in range(blocks.start, blocks.stop):
-        unit = block * LANES
-        store(total + unit, load(a + unit) + load_up_to(b + unit, units - unit, 0))
-
-
 cdef inline void keep_operand(
     const Backward* run, int index, Py_ssize_t chunk_row, const real* operand
 ) noexcept nogil:
@@ -246,24 +236,3 @@ def run_backward(
         memset(job.workspaces + index * job.crew_size, 0, job.barriers * sizeof(Barrier))
     with nogil:
         run_team(backward_thread, &job, threads)
-
-
-cdef struct Addition:
-    real* total
-    const real* term
-    Py_ssize_t size
-
-
-cdef void add_share(void* given, int thread, int threads) noexcept nogil:
-    cdef const Addition* job = <Addition*>given
-    cdef Range own = share(job.size, thread, threads)
-    cdef Py_ssize_t i
-    for i in range(own.start, own.stop):
-        job.total[i] += job.term[i]
-
-
-def add_into(total, term, int threads):
-    """total += term, which joins the two directions' gradients of their input."""
-    cdef Addition job = Addition(rows_of(total).data, rows_of(term).data, total.size)
-    with nogil:
-        run_team(add_share, &job, useful_threads(threads, job.size))

@@ -49,6 +49,8 @@ cdef void ctc_sequence_task(void* argument, Py_ssize_t sequence, int thread) noe
     loss += log(product)
     if not isnan(loss):
         loss = loss - ctc_align(&lattice, grad) if fits else INFINITY
+    if loss > 1e15:  # the lattice's exponents are no longer exact, so neither is the gradient
+        loss = INFINITY
     job.loss[sequence] = NAN if isnan(loss) else max(loss, 0.0)
     cdef real fill = NAN if isnan(loss) else 0
     if grad and not loss < INFINITY:

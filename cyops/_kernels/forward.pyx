@@ -222,7 +222,7 @@ cdef void forward_bundle(Forward* run, Py_ssize_t count) noexcept nogil:
     for i in range(count):
         sequence = member_of(run, i)
         if run.starts_at_zero:
-            run.starts_at_zero = vanishes(row_at(io.h, sequence.slot), cell.outputs, 1)
+            run.starts_at_zero = all_zero(row_at(io.h, sequence.slot), cell.outputs)
         load_blocks(
             row_at(run.space.h[0], i), row_at(io.h, sequence.slot), run.output_blocks, cell.outputs
         )

@@ -5,6 +5,7 @@
 cdef enum:
     SOFTMAX_NARROW = 48  # rows up to this long are transposed
     SOFTMAX_STRIP = 256  # columns in a tile, at most
+    SOFTMAX_TALL = 4096
 
 cdef struct SoftmaxJob:
     const void* x  # the input, or the upstream gradient
@@ -14,6 +15,17 @@ cdef struct SoftmaxJob:
     Py_ssize_t outer, count, inner
     Py_ssize_t slabs, strip  # a task's share of outer and of inner
     real* widened            # (threads, 1 or 2, slabs, count, strip), for 16-bit storage
+
+cdef struct SoftmaxTile:
+    # To fill the vectors, several narrow rows without gaps may be taken as one line.
+    const real* x
+    real* out
+    Py_ssize_t columns  # of a row
+    Py_ssize_t width    # of a line
+    Py_ssize_t lines
+    Py_ssize_t step     # reals from one line to the next
+    Py_ssize_t end      # of the last row
+    Py_ssize_t to_next  # tile
 
 
 cdef inline void softmax_finish(
@@ -85,73 +97,84 @@ cdef inline void softmax_rows(
             softmax_finish(backward, x, y, out, i, stop - i, peak, total)
 
 
-cdef inline void softmax_columns(
-    bint backward, const real* x, const real* y, real* out,
-    Py_ssize_t count, Py_ssize_t columns, Py_ssize_t stride, Py_ssize_t abreast,
-) noexcept nogil:
-    """One tile, (count, columns), whose rows are `stride` apart.
-
-    To fill the vectors, `abreast` rows without gaps may be taken as one line.
-    """
-    cdef real[SOFTMAX_STRIP] peaks, totals
-    cdef double[SOFTMAX_STRIP] sums
-    cdef SoftmaxTerm kind = SOFTMAX_PLAIN if backward else SOFTMAX_EXP
-    cdef Py_ssize_t width = abreast * columns, padded = ceil_div(width, LANES) * LANES
-    cdef Py_ssize_t step = abreast * stride, end = count * stride, lines = ceil_div(count, abreast)
-    cdef Py_ssize_t ahead = end if columns == stride else columns  # to the next tile
+cdef inline void softmax_column_peaks(SoftmaxTile tile, real* peaks) noexcept nogil:
     cdef Py_ssize_t line, at, length, i
-    cdef vec v
+    for line in range(tile.lines):
+        at = line * tile.step
+        length = min(tile.width, tile.end - at)
+        i = 0
+        while i + LANES <= length:
+            store(peaks + i, vmax(load(peaks + i), load(tile.x + at + i)))
+            i += LANES
+        if i < length:
+            store(peaks + i, vmax(
+                load(peaks + i), load_part(tile.x + at + i, length - i, splat(-INFINITY))
+            ))
+    for i in range(tile.width - 1, tile.columns - 1, -1):
+        peaks[i - tile.columns] = max(peaks[i - tile.columns], peaks[i])
+    for i in range(tile.columns, tile.width):
+        peaks[i] = peaks[i - tile.columns]
+
+
+cdef inline void softmax_column_totals(
+    SoftmaxTerm kind, SoftmaxTile tile, const real* peaks, real* totals
+) noexcept nogil:
+    """Runs of lines are summed in vectors, and the runs in float64."""
+    cdef double[SOFTMAX_STRIP] sums
+    cdef Py_ssize_t padded = ceil_div(tile.width, LANES) * LANES
+    cdef Py_ssize_t line, at, length, i
     for i in range(padded):
-        peaks[i] = -INFINITY
         totals[i] = 0
         sums[i] = 0
-
-    if not backward:
-        for line in range(lines):
-            at = line * step
-            length = min(width, end - at)
-            i = 0
-            while i + LANES <= length:
-                store(peaks + i, vmax(load(peaks + i), load(x + at + i)))
-                i += LANES
-            if i < length:
-                v = load_part(x + at + i, length - i, splat(-INFINITY))
-                store(peaks + i, vmax(load(peaks + i), v))
-        for i in range(width - 1, columns - 1, -1):
-            peaks[i - columns] = max(peaks[i - columns], peaks[i])
-        for i in range(columns, width):
-            peaks[i] = peaks[i - columns]
-
-    for line in range(lines):
-        at = line * step
-        length = min(width, end - at)
+    for line in range(tile.lines):
+        at = line * tile.step
+        length = min(tile.width, tile.end - at)
         i = 0
         while i + LANES <= length:
             store(totals + i, softmax_add(
-                kind, load(totals + i), x + at + i, out + at + i, LANES, load(peaks + i), ahead
+                kind, load(totals + i), tile.x + at + i, tile.out + at + i, LANES,
+                load(peaks + i), tile.to_next,
             ))
             i += LANES
         if i < length:
             store(totals + i, softmax_add(
-                kind, load(totals + i), x + at + i, out + at + i, length - i, load(peaks + i), ahead
+                kind, load(totals + i), tile.x + at + i, tile.out + at + i, length - i,
+                load(peaks + i), tile.to_next,
             ))
-        if line % SOFTMAX_RUN == SOFTMAX_RUN - 1 or line == lines - 1:
+        if line % SOFTMAX_RUN == SOFTMAX_RUN - 1 or line == tile.lines - 1:
             for i in range(padded):
                 sums[i] += totals[i]
                 totals[i] = 0
-    for i in range(width - 1, columns - 1, -1):
-        sums[i - columns] += sums[i]
-    for i in range(columns, width):
-        sums[i] = sums[i - columns]
+    for i in range(tile.width - 1, tile.columns - 1, -1):
+        sums[i - tile.columns] += sums[i]
+    for i in range(tile.columns, tile.width):
+        sums[i] = sums[i - tile.columns]
     for i in range(padded):
         totals[i] = sums[i]
-    if not backward:
-        for i from 0 <= i < width by LANES:
-            store(totals + i, vlog(load(totals + i)))
 
-    for line in range(lines):
-        at = line * step
-        length = min(width, end - at)
+
+cdef inline void softmax_columns(
+    bint backward, const real* x, const real* y, real* out,
+    Py_ssize_t count, Py_ssize_t columns, Py_ssize_t stride, Py_ssize_t abreast,
+) noexcept nogil:
+    """One tile, (count, columns), whose rows are `stride` apart."""
+    cdef SoftmaxTile tile = SoftmaxTile(
+        x, out, columns, abreast * columns, ceil_div(count, abreast), abreast * stride,
+        count * stride, count * stride if columns == stride else columns,
+    )
+    cdef real[SOFTMAX_STRIP] peaks, totals
+    cdef Py_ssize_t line, at, length, i
+    for i in range(ceil_div(tile.width, LANES)):
+        store(peaks + i * LANES, splat(-INFINITY))
+    if not backward:
+        softmax_column_peaks(tile, peaks)
+    softmax_column_totals(SOFTMAX_PLAIN if backward else SOFTMAX_EXP, tile, peaks, totals)
+    if not backward:
+        for i in range(ceil_div(tile.width, LANES)):
+            store(totals + i * LANES, vlog(load(totals + i * LANES)))
+    for line in range(tile.lines):
+        at = line * tile.step
+        length = min(tile.width, tile.end - at)
         i = 0
         while i + LANES <= length:
             softmax_finish(backward, x, y, out, at + i, LANES, load(peaks + i), load(totals + i))
@@ -206,17 +229,17 @@ cdef void softmax_task(void* argument, Py_ssize_t index, int thread) noexcept no
     cdef Py_ssize_t size = job.slabs * job.count * job.strip
     cdef real* x = job.widened + thread * (2 * size if job.y else size)
     cdef real* y = x + size
-    cdef Py_ssize_t pieces = 1 if strips == 1 else slabs * job.count  # each of them contiguous
-    cdef Py_ssize_t length = slabs * job.count * width // pieces, piece, start
-    for piece in range(pieces):
-        start = at + piece * job.inner
-        widen_halves(x + piece * length, <const uint16_t*>job.x + start, length, job.storage)
+    cdef Py_ssize_t runs = 1 if strips == 1 else slabs * job.count  # each of them contiguous
+    cdef Py_ssize_t length = slabs * job.count * width // runs, run, start
+    for run in range(runs):
+        start = at + run * job.inner
+        widen_halves(x + run * length, <const uint16_t*>job.x + start, length, job.storage)
         if job.y:
-            widen_halves(y + piece * length, <const uint16_t*>job.y + start, length, job.storage)
+            widen_halves(y + run * length, <const uint16_t*>job.y + start, length, job.storage)
     softmax_block(job, x, y, x, slabs, width, width)
-    for piece in range(pieces):
-        start = at + piece * job.inner
-        round_to_halves(<uint16_t*>job.out + start, x + piece * length, length, job.storage)
+    for run in range(runs):
+        start = at + run * job.inner
+        round_to_halves(<uint16_t*>job.out + start, x + run * length, length, job.storage)
 
 
 def log_softmax(x, y, out, tuple shape, Py_ssize_t axis, int storage, int threads):
@@ -240,6 +263,8 @@ def log_softmax(x, y, out, tuple shape, Py_ssize_t axis, int storage, int thread
     threads = useful_threads(threads, <double>SOFTMAX_COST * job.outer * vectors)
     cdef Py_ssize_t strips = max(ceil_div(job.inner, SOFTMAX_STRIP), ceil_div(threads, job.outer))
     job.strip = min(job.inner, ceil_div(job.inner, strips * LANES) * LANES)
+    if storage != AS_REAL and job.count > SOFTMAX_TALL:  # a task widens all of its strip
+        job.strip = min(job.strip, <Py_ssize_t>LANES)
     job.slabs = min(job.outer, ceil_div(SOFTMAX_TASK, job.count * job.strip))
     cdef Py_ssize_t tasks = ceil_div(job.outer, job.slabs) * ceil_div(job.inner, job.strip)
     threads = min(threads, tasks)

@@ -16,18 +16,9 @@ cdef extern from "host.h" nogil:
 
 cdef enum:
     CACHE_LINE = 64
-    LINE_REALS = CACHE_LINE * 8 // REAL_BITS
     SMALLEST_SPARE = 128 << 10  # malloc itself keeps smaller blocks
     MOST_SPARE_BYTES = 256 << 20
     MOST_SPARE_BLOCKS = 64
-
-cdef struct Rows:
-    real* data
-    Py_ssize_t stride  # reals from one row to the next
-
-cdef struct Arena:
-    uintptr_t next  # starts at 0 for a dry run, which then ends at the size needed
-
 
 cdef struct Block:
     void* start
@@ -62,6 +53,9 @@ cdef Block acquire(size_t size) noexcept:
             if best < 0 or spare_blocks[index].size <= spare_blocks[best].size:
                 best = index
     cdef Block block = Block(allocate_large(size), size) if best < 0 else remove_spare(best)
+    while block.start == NULL and spare_count > 0:
+        free(remove_spare(0).start)
+        block.start = allocate_large(size)
     if block.start == NULL:
         return Block(NULL, 0)
     bytes_in_use += block.size
@@ -103,29 +97,3 @@ cdef class Buffer:
 
     def __dealloc__(self):
         release(self.block)
-
-
-cdef inline real* row_at(Rows rows, Py_ssize_t index) noexcept nogil:
-    return rows.data + index * rows.stride
-
-
-cdef inline Rows rows_from(Rows rows, Py_ssize_t first, Py_ssize_t step) noexcept nogil:
-    """rows[first::step]"""
-    return Rows(row_at(rows, first), rows.stride * step)
-
-
-cdef inline Rows columns_from(Rows rows, Py_ssize_t first) noexcept nogil:
-    """rows[:, first:]"""
-    return Rows(rows.data + first, rows.stride)
-
-
-cdef inline void* take_bytes(Arena* arena, size_t size) noexcept nogil:
-    cdef void* start = <void*>arena.next
-    arena.next += ceil_div(size, CACHE_LINE) * CACHE_LINE
-    return start
-
-
-cdef inline Rows take_rows(Arena* arena, Py_ssize_t count, Py_ssize_t width) noexcept nogil:
-    """Rows an odd number of cache lines apart, so that they spread over the cache's sets."""
-    cdef Py_ssize_t stride = (ceil_div(width, LINE_REALS) | 1) * LINE_REALS
-    return Rows(<real*>take_bytes(arena, count * stride * sizeof(real)), stride)

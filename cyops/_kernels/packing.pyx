@@ -32,8 +32,7 @@ cdef inline Range source_rows(const Matrix* matrix, Py_ssize_t strip) noexcept n
     return Range(first, first + min(<Py_ssize_t>LANES, matrix.units - unit))
 
 
-cdef bint vanishes(const real* values, Py_ssize_t count, real factor) noexcept nogil:
-    """Whether factor * value is zero for all: with a factor of 0, whether all are finite."""
+cdef bint products_vanish(const real* values, Py_ssize_t count, real factor) noexcept nogil:
     cdef vec most = splat(0)
     cdef vec product
     cdef Py_ssize_t i
@@ -41,6 +40,14 @@ cdef bint vanishes(const real* values, Py_ssize_t count, real factor) noexcept n
         product = splat(factor) * load_up_to(values + i * LANES, count - i * LANES, 0)
         most = most + vmax(-product, product)
     return first_lane(sum_lanes(most)) == 0
+
+
+cdef inline bint all_zero(const real* values, Py_ssize_t count) noexcept nogil:
+    return products_vanish(values, count, 1)
+
+
+cdef inline bint all_finite(const real* values, Py_ssize_t count) noexcept nogil:
+    return products_vanish(values, count, 0)
 
 
 cdef void fill_strip(
@@ -82,7 +89,7 @@ cdef void pack_strip(void* given, Py_ssize_t strip, int _thread) noexcept nogil:
         packed, matrix.source + rows.start * matrix.output_stride, lanes, matrix.output_stride,
         matrix.depth, matrix.depth_stride,
     )
-    if job.infinite_strips != NULL and not vanishes(packed, matrix.depth * LANES, 0):
+    if job.infinite_strips != NULL and not all_finite(packed, matrix.depth * LANES):
         atomic_fetch_add(job.infinite_strips, 1)
     cdef vec bias = splat(0)
     cdef int index

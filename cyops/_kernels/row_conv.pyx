@@ -32,6 +32,7 @@ cdef struct ConvScratch:
 cdef struct ConvJob:
     real* signal
     real* x               # NULL in the forward pass
+    bint backward
     real* result
     Py_ssize_t size       # reals in `signal`, and in `x`
     Rows weight           # (context, width)
@@ -61,15 +62,26 @@ cdef struct ConvChunk:  # in the order of the correlation
 
 cdef inline void conv_copy(Rows target, Rows source, Range rows, Py_ssize_t columns) noexcept nogil:
     """Fills out the last vector of each row with zeros."""
-    cdef Py_ssize_t row, i, whole = columns - columns % LANES
+    cdef Range vectors = Range(0, ceil_div(columns, LANES))
+    cdef Py_ssize_t row
     for row in range(rows.start, rows.stop):
-        for i in range(whole // LANES):
-            store(row_at(target, row) + i * LANES, load(row_at(source, row) + i * LANES))
-        if whole < columns:
-            store(
-                row_at(target, row) + whole,
-                load_part(row_at(source, row) + whole, columns - whole, splat(0)),
-            )
+        load_blocks(row_at(target, row), row_at(source, row), vectors, columns)
+
+
+cdef inline void conv_look_ahead(
+    const ConvJob* job, const ConvChunk* chunk, Py_ssize_t* ahead
+) noexcept nogil:
+    """Going backward, a chunk's rows fall but chunks rise: short ones look to the next chunk."""
+    cdef Py_ssize_t distance = job.block * chunk.result.stride
+    cdef const real* newest = row_at(chunk.signal, job.context - 1)
+    if job.backward and job.context <= CONV_SHORT:
+        distance = job.chunk * job.stride
+        newest = chunk.signal.data
+    ahead[0] = newest - chunk.result.data + distance
+    if job.backward:
+        ahead[1] = job.x - job.result + distance
+    elif job.context <= CONV_LONG:
+        ahead[1] = distance
 
 
 cdef inline void conv_apply_weight(
@@ -78,24 +90,19 @@ cdef inline void conv_apply_weight(
     """Writes the chunk's results. Copies are made just before use, while the next block loads."""
     cdef Correlation sums
     cdef Range block = Range(0, 0), fresh = Range(0, 0)
-    cdef Py_ssize_t to_next_block = job.block * chunk.result.stride
     sums.taps = scratch.weight
     sums.count = job.context
     sums.columns = chunk.columns
     sums.add = job.add_result
     sums.ahead[0] = sums.ahead[1] = 0
     if job.prefetches:
-        sums.ahead[0] = row_at(chunk.signal, job.context - 1) - chunk.result.data + to_next_block
-        if job.x:
-            sums.ahead[1] = job.x - job.result + to_next_block
-        elif job.context <= CONV_LONG:
-            sums.ahead[1] = to_next_block
+        conv_look_ahead(job, chunk, sums.ahead)
     while block.stop < chunk.results:
         block = Range(block.stop, min(block.stop + job.block, chunk.results))
         fresh = Range(fresh.stop, min(block.stop + job.context - 1, chunk.rows))
         if chunk.copies:
             conv_copy(scratch.signal, chunk.signal, fresh, chunk.columns)
-            if job.x:
+            if job.backward:
                 conv_copy(scratch.x, chunk.x, block, chunk.columns)
         sums.result = rows_from(chunk.result, block.start, 1)
         sums.results = block.stop - block.start
@@ -121,20 +128,40 @@ cdef inline void conv_add_to_partial(
     correlate(&sums)
 
 
+cdef inline bint conv_is_plain(const ConvJob* job, const ConvChunk* chunk) noexcept nogil:
+    return (
+        2 <= job.context <= 4 and chunk.results == 5 and chunk.rows == 4 + job.context
+        and not (chunk.copies or job.add_result or job.prefetches)
+    )
+
+
+cdef inline void conv_plain_chunk(
+    const ConvJob* job, const ConvChunk* chunk, const ConvScratch* scratch
+) noexcept nogil:
+    """Both of the above in one pass, with the same sums."""
+    cdef Correlation sums
+    sums.result = chunk.result
+    sums.taps = scratch.weight
+    sums.signal = chunk.signal
+    sums.count = job.context
+    sums.columns = chunk.columns
+    correlate_plain(&sums, chunk.x, chunk.partial)
+
+
 cdef void conv_task(void* shared, Py_ssize_t index, int thread) noexcept nogil:
     cdef const ConvJob* job = <ConvJob*>shared
     cdef const ConvScratch* scratch = job.scratch + thread
     cdef ConvBand band = job.bands[index // job.panels]
     cdef Range panel = piece(job.width, job.panel, index % job.panels)
-    cdef Py_ssize_t stride = -job.stride if job.x else job.stride
-    cdef Py_ssize_t left, at, highest, k
+    cdef Py_ssize_t stride = -job.stride if job.backward else job.stride
+    cdef Py_ssize_t left, first, at, highest, k
     cdef ConvChunk chunk
     chunk.columns = panel.stop - panel.start
     chunk.x = chunk.partial = Rows(NULL, 0)
     conv_copy(
         scratch.weight, columns_from(job.weight, panel.start), Range(0, job.context), chunk.columns
     )
-    if job.x:
+    if job.backward:
         chunk.partial = rows_from(job.partial, index // job.panels * job.context, 1)
         chunk.partial.data += panel.start
         for k in range(job.context):
@@ -145,20 +172,23 @@ cdef void conv_task(void* shared, Py_ssize_t index, int thread) noexcept nogil:
             band.sequence += 1
             band.step = 0
             continue
-        at = job.starts[band.sequence] * job.width + panel.start
-        at += (left - 1 if job.x else band.step) * job.stride
+        chunk.results = min(job.chunk, left, band.rows)
+        first = band.step + chunk.results - 1 if job.backward else band.step
+        chunk.rows = min(chunk.results + job.context - 1, first + 1 if job.backward else left)
+        at = job.starts[band.sequence] * job.width + panel.start + first * job.stride
         chunk.signal = Rows(job.signal + at, stride)
         chunk.result = Rows(job.result + at, stride)
-        if job.x:
+        if job.backward:
             chunk.x = Rows(job.x + at, stride)
-        chunk.results = min(job.chunk, left, band.rows)
-        chunk.rows = min(chunk.results + job.context - 1, left)
         # In place, a row's last vector may reach into the next row, but not out of the array.
         highest = max(at, at + (chunk.rows - 1) * stride)
         chunk.copies = job.copies or highest + ceil_div(chunk.columns, LANES) * LANES > job.size
-        conv_apply_weight(job, &chunk, scratch)
-        if job.x:
-            conv_add_to_partial(job, &chunk, scratch)
+        if conv_is_plain(job, &chunk):
+            conv_plain_chunk(job, &chunk, scratch)
+        else:
+            conv_apply_weight(job, &chunk, scratch)
+            if job.backward:
+                conv_add_to_partial(job, &chunk, scratch)
         band.step += chunk.results
         band.rows -= chunk.results
 
@@ -193,21 +223,21 @@ cdef int conv_plan(ConvJob* job, Py_ssize_t rows, int threads) noexcept nogil:
     """Divides the work and returns the threads to use."""
     # Moving a vector from memory and back costs about as much as 16 multiply-adds.
     cdef Py_ssize_t context = job.context, strips = ceil_div(job.width, LANES)
-    threads = useful_threads(threads, <double>rows * strips * (context + 16) * (2 if job.x else 1))
+    threads = useful_threads(threads, <double>rows * strips * (context + 16) * (1 + job.backward))
 
     # Chunks and bands fix the order of grad_weight's sum, so only the sizes may decide them there.
     # Narrow rows need bands to occupy threads, and long batches need them to keep the sum accurate.
     cdef bint wide = job.width >= CONV_WIDE
     if wide and context <= CONV_SHORT:  # few rows at a time, which the hardware can follow
-        job.chunk = 10
+        job.chunk = 5 if context <= 4 else 10
         job.block = 5
     else:
         job.chunk = CONV_TILE * min(max(4, context // 5), 20)
         job.block = CONV_TILE if wide else job.chunk
     job.chunk = min(job.chunk, rows)
-    cdef Py_ssize_t bands = min(4096 // job.width, 16) if job.x else threads
+    cdef Py_ssize_t bands = min(4096 // job.width, 16) if job.backward else threads
     job.band_count = max(1, min(bands, rows // (80 + context)))
-    if job.x:
+    if job.backward:
         job.band_count = max(job.band_count, rows // (2048 + 16 * context))
 
     cdef Py_ssize_t window_rows = 2 * (context + CONV_TILE)
@@ -241,11 +271,11 @@ cdef size_t conv_place(ConvJob* job, int threads, char* memory) noexcept nogil:
     cdef int thread
     job.bands = <ConvBand*>take_bytes(&arena, job.band_count * sizeof(ConvBand))
     job.scratch = <ConvScratch*>take_bytes(&arena, threads * sizeof(ConvScratch))
-    job.partial = take_rows(&arena, job.band_count * job.context if job.x else 0, job.width)
+    job.partial = take_rows(&arena, job.band_count * job.context if job.backward else 0, job.width)
     for thread in range(threads):
         scratch.weight = take_rows(&arena, job.context, job.panel)
         scratch.signal = take_rows(&arena, job.chunk + job.context, job.panel)
-        scratch.x = take_rows(&arena, job.chunk if job.x else 0, job.panel)
+        scratch.x = take_rows(&arena, job.chunk if job.backward else 0, job.panel)
         if memory:
             job.scratch[thread] = scratch
     return arena.next
@@ -270,6 +300,7 @@ def row_conv(
     job.signal = <real*>rows_in.data
     job.size = rows_in.bytes // sizeof(real)
     job.x = <real*>view_of(x).data
+    job.backward = x is not None
     job.result = <real*>view_of(result).data
     job.lengths = <int64_t*>lengths.data
     job.starts = <int64_t*>view_of(layout.starts).data
@@ -288,6 +319,6 @@ def row_conv(
             run_tasks(conv_task, &job, job.band_count * job.panels, threads)
         else:
             run_team(conv_own_tasks, &job, threads)
-        if job.x:
+        if job.backward:
             n = job.band_count * job.context * ceil_div(job.width, LANES)
             run_tasks(conv_sum_bands, &job, job.context, useful_threads(threads, 4.0 * n))

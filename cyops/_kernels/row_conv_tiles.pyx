@@ -94,40 +94,62 @@ cdef inline void conv_prefetch(Rows rows, int height, Py_ssize_t ahead) noexcept
             prefetch(step_row(&row, rows.stride))
 
 
+cdef inline void conv_next_vector(Correlation* rest) noexcept nogil:
+    rest.result.data += LANES
+    rest.taps.data += LANES
+    rest.signal.data += LANES
+    rest.columns -= LANES
+
+
 cdef inline int conv_tiles(int height, Correlation rest) noexcept nogil:
     """The first `height` results of every column."""
     while rest.columns > 0:
         conv_prefetch(rest.result, height, rest.ahead[0])
         conv_prefetch(rest.result, height, rest.ahead[1])
         conv_tile(height, rest)
-        rest.result.data += LANES
-        rest.taps.data += LANES
-        rest.signal.data += LANES
-        rest.columns -= LANES
+        conv_next_vector(&rest)
     return height
 
 
-cdef inline int conv_plain_tiles(int count, Correlation rest) noexcept nogil:
-    """Five results of few taps, with constant sizes: checking them takes a sixth longer."""
+cdef inline void conv_plain_tiles(int count, Correlation rest, Rows x, Rows partial) noexcept nogil:
+    """Five results of `count` taps, with constant sizes. Unless x is NULL, the same pass adds the
+    correlation of its five rows with the signal to `partial`.
+    """
     rest.results = 5
     rest.count = count
     rest.rows = 4 + count
     rest.add = False
-    rest.ahead[0] = rest.ahead[1] = 0
-    return conv_tiles(5, rest)
+    cdef Correlation other
+    while rest.columns > 0:
+        conv_tile(5, rest)
+        if x.data != NULL:
+            other = rest
+            other.result = partial
+            other.results = count
+            other.taps = x
+            other.count = 5
+            other.add = True
+            conv_tile(count, other)
+            x.data += LANES
+            partial.data += LANES
+        conv_next_vector(&rest)
+
+
+cdef void correlate_plain(const Correlation* whole, Rows x, Rows partial) noexcept nogil:
+    """`conv_plain_tiles` for two to four taps, where checking sizes costs as much as the sums."""
+    if whole.count == 2:
+        conv_plain_tiles(2, whole[0], x, partial)
+    elif whole.count == 3:
+        conv_plain_tiles(3, whole[0], x, partial)
+    else:
+        conv_plain_tiles(4, whole[0], x, partial)
 
 
 cdef void correlate(const Correlation* whole) noexcept nogil:
     cdef Correlation rest = whole[0]
-    cdef bint plain = rest.results == 5 and rest.rows >= 4 + rest.count
-    plain = plain and not rest.add and not rest.ahead[0]
     cdef int done
     while rest.results > 0:
-        if plain and rest.count == 2:
-            done = conv_plain_tiles(2, rest)
-        elif plain and rest.count == 3:
-            done = conv_plain_tiles(3, rest)
-        elif REGISTERS == 32 and rest.results > 15:
+        if REGISTERS == 32 and rest.results > 15:
             done = conv_tiles(20, rest)
         elif rest.results > 5:
             done = conv_tiles(10, rest)

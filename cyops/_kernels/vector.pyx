@@ -2,8 +2,6 @@
 
 from libc.stdint cimport uint64_t
 
-import numpy as np
-
 cdef extern from "simd.h" nogil:
     ctypedef double real  # float or double
     ctypedef double vec   # LANES reals
@@ -46,7 +44,6 @@ cdef extern from "simd.h" nogil:
     void relax()
 
 VECTOR_BITS = LANES * REAL_BITS
-cdef object DTYPE = np.dtype(np.float32 if REAL_BITS == 32 else np.float64)
 
 
 cdef inline Py_ssize_t ceil_div(Py_ssize_t count, Py_ssize_t size) noexcept nogil:

@@ -5,12 +5,7 @@ from typing import Any, NamedTuple
 
 from .._checks import Array, compute_dtype
 from .._recurrence import NONLINEARITIES
-
-USUAL_ACTIVATIONS = {
-    "LSTM": ["sigmoid", "tanh", "tanh"],
-    "GRU": ["sigmoid", "tanh"],
-    "RNN": ["tanh"],
-}
+from .spec import USUAL_ACTIVATIONS
 
 
 class Parts(NamedTuple):

@@ -151,7 +151,7 @@ class Layer:
         def backward(grad_y: ArrayLike | None, grad_state: State = None) -> LayerGradients:
             if grad_y is None:
                 grad_y = np.zeros(shape, stack.dtype)
-            grad_y = shaped("grad_y", grad_y, stack.dtype, shape, "that of y")
+            grad_y = shaped("grad_y", grad_y, stack.dtype, shape, "y.shape")
             grad_h, grad_c = self._copy_state("grad_state", grad_state, batch)
             grad_x, cells = stack.backward(tape, grad_y, grad_h, grad_c)
             grad_state = grad_h if grad_c is None else (grad_h, grad_c)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from .._checks import Array, check_shape, choice, flag, integer, real_array
-from .foreign import USUAL_ACTIVATIONS, Parts, reorder_gates, single_layer
-from .spec import ACTIVATION_COUNTS, ACTIVATION_PARAMETERS, GATES
+from .foreign import Parts, reorder_gates, single_layer
+from .spec import ACTIVATION_PARAMETERS, GATES, USUAL_ACTIVATIONS
 from .weights import weight_array
 
 # ONNX has input, output, forget, candidate; and update, reset, candidate.
@@ -51,7 +51,7 @@ def _activations(kind: str, attributes: Mapping[str, Any], directions: int) -> l
     names = [choice("activations", name, ACTIVATION_PARAMETERS) for name in given]
     if kind == "RNN" and len(names) == 2 and names[0] == names[1]:
         names = names[:directions]  # the operator's default lists two for any direction
-    count = ACTIVATION_COUNTS[kind]
+    count = len(USUAL_ACTIVATIONS[kind])
     if len(names) not in (count, count * directions):
         raise ValueError(f"activations must list {count} for each direction, got {names}")
     alphas = _parameters("activation_alpha", attributes.get("activation_alpha"), names, 0)
@@ -63,7 +63,7 @@ def _activations(kind: str, attributes: Mapping[str, Any], directions: int) -> l
 
 def _couple_gates(cells: list[dict[str, Array]], hidden: int, activations: list[Any]) -> None:
     """Makes the forget gate 1 - input gate, using f(-v) = 1 - f(v)."""
-    for gate in activations[:: ACTIVATION_COUNTS["LSTM"]]:
+    for gate in activations[:: len(USUAL_ACTIVATIONS["LSTM"])]:
         if gate != "sigmoid" and (gate[0], gate[2]) != ("hardsigmoid", 0.5):
             raise ValueError(
                 f"input_forget needs Sigmoid gates, or HardSigmoid with beta 0.5, got {gate!r}"

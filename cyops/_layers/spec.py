@@ -27,7 +27,11 @@ ACTIVATION_PARAMETERS: dict[str, tuple[float, ...]] = {
     "hardsigmoid": (0.2, 0.5),
 }
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-ACTIVATION_COUNTS = {"LSTM": 3, "GRU": 2, "RNN": 1}
+USUAL_ACTIVATIONS = {
+    "LSTM": ["sigmoid", "tanh", "tanh"],
+    "GRU": ["sigmoid", "tanh"],
+    "RNN": ["tanh"],
+}
 
 _COMMON_OPTIONS = (
     "input_size", "hidden_size", "num_layers", "bidirectional", "reverse", "bias", "clip",
@@ -76,7 +80,7 @@ class Spec(NamedTuple):
     def formulas(self) -> list[Formula]:
         gru = "gru_reset_after" if self.reset_after else "gru_reset_before"
         kind = {"LSTM": "lstm", "GRU": gru, "RNN": "elman"}[self.kind]
-        count = ACTIVATION_COUNTS[self.kind]
+        count = len(USUAL_ACTIVATIONS[self.kind])
         formulas = []
         for direction in range(self.directions):
             activations = [SIGMOID, (self.nonlinearity, 0.0, 0.0), TANH]
@@ -189,7 +193,7 @@ def make_spec(
         raise ValueError("reverse must be False for a bidirectional layer, got True")
     if clip is not None and not _number("clip", clip) > 0:
         raise ValueError(f"clip must be positive or None, got {clip}")
-    activations = _activations(activations, ACTIVATION_COUNTS[kind], 1 + bidirectional)
+    activations = _activations(activations, len(USUAL_ACTIVATIONS[kind]), 1 + bidirectional)
     nonlinearity = choice("nonlinearity", nonlinearity, NONLINEARITIES)
     if nonlinearity != "tanh" and any(name != nonlinearity for name, _, _ in activations or ()):
         raise ValueError(

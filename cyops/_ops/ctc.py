@@ -104,8 +104,9 @@ def ctc_loss(
     so log-probabilities serve as well, and `-inf` rules a class out. `labels` is 1-D, divided by
     `label_lod`, and never holds `blank`.
 
-    Labels that no alignment can give have the loss `inf`, or 0 with `zero_infinity`. A row with
-    NaN, `+inf` or only `-inf` makes its sequence's loss NaN. Sequences never affect each other.
+    Labels that no alignment can give have the loss `inf`, or 0 with `zero_infinity`. So do those
+    with a loss above 1e15, as when a class that they need is masked by -1e30. A row with NaN,
+    `+inf` or only `-inf` makes its sequence's loss NaN. Sequences never affect each other.
 
     A float32 sequence whose loss float32 cannot resolve (above 1e6, or long and all but certain) is
     computed again from a float64 copy.

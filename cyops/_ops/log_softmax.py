@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arrays import empty
-from .._bfloat16 import from_bfloat16, is_bfloat16, is_uint16, to_bfloat16
+from .._bfloat16 import from_bfloat16, is_uint16, to_bfloat16
 from .._checks import (
     Array,
     check_disjoint,
@@ -15,6 +15,7 @@ from .._checks import (
     clean,
     flag,
     integer,
+    is_bfloat16,
     is_floating,
     real_array,
 )
@@ -77,7 +78,7 @@ def _run(x: Array, y: Array | None, axis: int, out: Array | None) -> Array:
         out = empty(shape, dtype)
     if x.size:
         kernels = KERNELS.get(dtype)
-        storage = 0
+        storage = FLOAT32.AS_REAL
         if kernels is None:
             kernels = FLOAT32
             storage = FLOAT32.AS_FLOAT16 if dtype == _FLOAT16 else FLOAT32.AS_BFLOAT16

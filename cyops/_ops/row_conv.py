@@ -12,7 +12,7 @@ from .._lod import Layout, LoD, LoDLike, layout_of
 from .._threads import get_num_threads
 
 
-class RowConvGrad(NamedTuple):
+class RowConvGradients(NamedTuple):
     """The gradients of `row_conv`, shaped like its inputs."""
 
     x: Array
@@ -111,7 +111,7 @@ def row_conv_grad(
     batch_first: bool = False,
     out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
-) -> RowConvGrad:
+) -> RowConvGradients:
     """The gradients of `row_conv` for `x` and `weight`, given `grad_out`, shaped like `x`.
 
     The padding of `grad_out` is never read and that of the `x` gradient is zero. Rows of `weight`
@@ -145,4 +145,4 @@ def row_conv_grad(
     KERNELS[dtype].row_conv(
         signal, layout, taps, grad_x, add_x, get_num_threads(), 0, rows, grad_weight, add_weight
     )
-    return RowConvGrad(grad_x, grad_weight)
+    return RowConvGradients(grad_x, grad_weight)
