@@ -23,16 +23,22 @@ SLOW_CALL_SECONDS = 0.1
 
 @dataclass
 class Lane:
-    """One variant of a contender at one thread count, and its time per call in each slice."""
+    """One variant of a contender at one thread count, and its time per call in each round."""
 
     name: str
     role: str
     threads: int
     samples: list[float] = field(default_factory=list)
+    rounds: list[int] = field(default_factory=list)  # in which the samples were taken
 
     @property
     def seconds(self) -> float:
         return median(self.samples)
+
+    def relative_to(self, ours: "Lane") -> float:
+        """Return the median ratio of times within a round, so that drift cancels."""
+        pairs = zip(self.rounds, self.samples, strict=True)
+        return median(sample / ours.samples[number] for number, sample in pairs)
 
 
 @dataclass
@@ -119,4 +125,5 @@ def race(case: Case, workers: list[Worker], seconds: float) -> Row:
         for worker, lane in runners:
             if due(lane, row.lanes, round_number):
                 lane.samples.append(worker.ask("time", lane.name, slice_seconds))
+                lane.rounds.append(round_number)
     return row

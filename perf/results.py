@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import median
 
 from perf.contenders import PEAK_FLOPS_PER_THREAD
 from perf.race import Lane, Row
@@ -41,11 +40,11 @@ class Standing:
     def fastest(self, role: str) -> Lane | None:
         wanted = (role, self.ours.threads)
         lanes = [lane for lane in self.row.lanes if (lane.role, lane.threads) == wanted]
-        return min(lanes, key=lambda lane: lane.seconds, default=None)
+        return min(lanes, key=lambda lane: lane.relative_to(self.ours), default=None)
 
     def ratio(self, role: str = "peer") -> float | None:
         other = self.fastest(role)
-        return other.seconds / self.ours.seconds if other else None
+        return other.relative_to(self.ours) if other else None
 
     def peak(self) -> float | None:
         """Return the FLOP/s of bare multiply-adds while this row ran."""
@@ -53,14 +52,14 @@ class Standing:
         return lane.threads * PEAK_FLOPS_PER_THREAD / lane.seconds if lane else None
 
     def share_of_peak(self) -> float | None:
-        peak = self.peak()
-        return self.row.flops / self.ours.seconds / peak if peak else None
+        ratio = self.ratio("peak")
+        return ratio and ratio * self.row.flops / (self.ours.threads * PEAK_FLOPS_PER_THREAD)
 
     def thread_gain(self) -> float | None:
-        """Return the speed-up over one thread, pairing the slices of each round."""
+        """Return the speed-up over one thread."""
         for lane in self.row.lanes:
             if lane.name == self.ours.name and lane.threads == 1 < self.ours.threads:
-                return median(a / b for a, b in zip(lane.samples, self.ours.samples, strict=True))
+                return lane.relative_to(self.ours)
         return None
 
 

@@ -62,14 +62,19 @@ def test_an_interruption_ends_the_suspended_workers():
     assert [worker.process.poll() for worker in workers] == [-9, -9]
 
 
+def test_a_ratio_pairs_the_slices_of_a_round():
+    ours = Lane("cyops", "ours", 1, [1.0, 1.0, 1.0, 4.0, 4.0], [0, 1, 2, 3, 4])
+    assert Lane("peer", "peer", 1, [2.0, 8.0, 8.0], [0, 3, 4]).relative_to(ours) == 2
+
+
 def test_the_report_compares_with_the_fastest_peer_and_keeps_odd_sizes_apart():
     def row(name, peer_seconds, neighbour=False):
         lanes = [
-            Lane("cyops", "ours", 1, [1e-3, 1e-3, 9.0]),
-            Lane("slow", "peer", 1, [1.0]),
-            Lane("fast", "peer", 1, [peer_seconds]),
-            Lane("NumPy", "baseline", 1, [5e-4]),
-            Lane("FMA peak", "peak", 1, [1e-3]),
+            Lane("cyops", "ours", 1, [1e-3, 1e-3, 9.0], [0, 1, 2]),
+            Lane("slow", "peer", 1, [1.0], [0]),
+            Lane("fast", "peer", 1, [peer_seconds], [1]),
+            Lane("NumPy", "baseline", 1, [5e-4], [0]),
+            Lane("FMA peak", "peak", 1, [1e-3], [0]),
         ]
         return Row("inference", name, neighbour, PEAK_FLOPS_PER_THREAD // 4, lanes)
 
