@@ -10,6 +10,7 @@ cdef enum:
     TILE_ROWS = 4 + REGISTERS // 8  # 6 or 8
     TILE_VECTORS = 6
     DEPTH_BLOCK = 512
+    NEAR_VECTORS = 8  # how far ahead a tall tile fetches its own strips into the first cache
 
 cdef struct Product:
     Rows c
@@ -37,23 +38,38 @@ cdef inline void tile(const Product* p, const real* ahead, int rows, int vectors
     cdef vec sums[TILE_ROWS][TILE_VECTORS]
     cdef vec b[TILE_VECTORS]
     cdef vec a
+    cdef Py_ssize_t a_offsets[TILE_ROWS]
+    cdef Py_ssize_t b_offsets[TILE_VECTORS]
+    cdef bint tall = rows >= TILE_ROWS // 2
     cdef int i, j
-    cdef Py_ssize_t k
     for i in range(rows):
         for j in range(vectors):
             sums[i][j] = splat(0)
             prefetch(row_at(p.c, i) + j * LANES)
-    for k in range(p.depth):
+    hold_offsets(a_offsets, rows, p.a.stride)
+    hold_offsets(b_offsets, vectors, p.b.stride)
+    cdef real* a_k = p.a.data
+    cdef real* b_k = p.b.data
+    cdef const real* end = b_k + p.depth * LANES
+    cdef Py_ssize_t a_step = p.a_step
+    cdef Py_ssize_t far = held_offset(ahead - b_k)
+    cdef real* near = b_k + NEAR_VECTORS * LANES
+    while b_k < end:
         for j in range(vectors):
-            b[j] = load(row_at(p.b, j) + k * LANES)
+            b[j] = load(b_k + b_offsets[j])
             if 1 < rows < 4:
                 b[j] = in_register(b[j])
-        if rows >= TILE_ROWS // 2:
-            prefetch_to_l2(ahead + k * LANES)
+            if tall and LANES == LINE_REALS:  # narrower vectors would ask twice for a line
+                prefetch(near + b_offsets[j])
+        if tall:
+            prefetch_to_l2(b_k + far)
         for i in range(rows):
-            a = splat(row_at(p.a, i)[k * p.a_step])
+            a = splat(a_k[a_offsets[i]])
             for j in range(vectors):
                 sums[i][j] = madd(a, b[j], sums[i][j])
+        step_row(&a_k, a_step)
+        step_row(&b_k, LANES)
+        step_row(&near, LANES)
     if p.addend.data != NULL:
         for i in range(rows):
             for j in range(vectors):

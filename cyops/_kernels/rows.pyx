@@ -25,6 +25,14 @@ cdef inline Rows columns_from(Rows rows, Py_ssize_t first) noexcept nogil:
     return Rows(rows.data + first, rows.stride)
 
 
+cdef inline void hold_offsets(Py_ssize_t* offsets, int count, Py_ssize_t stride) noexcept nogil:
+    """Of `count` rows, for a hot loop: on Intel cores, address sums compete with multiply-adds."""
+    cdef int i
+    offsets[0] = 0
+    for i in range(1, count):  # an x86 address can double an offset, which saves a register
+        offsets[i] = 2 * offsets[i // 2] if i % 4 == 2 and count > 6 else held_offset(i * stride)
+
+
 cdef inline void* take_bytes(Arena* arena, size_t size) noexcept nogil:
     cdef void* start = <void*>arena.next
     arena.next += ceil_div(size, CACHE_LINE) * CACHE_LINE

@@ -115,6 +115,12 @@ SIMD real *step_row(real **row, ptrdiff_t stride) {
     return before;
 }
 
+/* Keeps an offset in a register, where GCC would work it out again in each turn of a loop. */
+SIMD ptrdiff_t held_offset(ptrdiff_t offset) {
+    __asm__("" : "+r"(offset));
+    return offset;
+}
+
 /* a < b ? yes : no, lane by lane; a NaN in a or b gives no. */
 SIMD vec if_less(vec a, vec b, vec yes, vec no) {
 #ifdef USE_AVX512

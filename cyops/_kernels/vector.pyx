@@ -23,6 +23,7 @@ cdef extern from "simd.h" nogil:
     void prefetch(const real* address)
     void prefetch_to_l2(const real* address)
     real* step_row(real** row, Py_ssize_t stride)
+    Py_ssize_t held_offset(Py_ssize_t offset)
     vec load_once(const real* source)
     vec in_register(vec v)
     vec if_less(vec a, vec b, vec yes, vec no)
