@@ -14,10 +14,11 @@ from libc.string cimport memset
 
 cdef enum:
     CONV_SHORT = 8           # a context up to this leaves the time to the memory
-    CONV_LONG = 32           # one above this has enough arithmetic to hide its stores
+    CONV_LONG = 32           # one above this has enough arithmetic to hide its prefetches
     CONV_WIDE = 256          # columns from which a few rows at a time make a worthwhile block
     CONV_WINDOW = 192 << 10  # bytes of a panel's weights and of the rows that one block uses
-    CONV_LARGE = 6 << 20     # bytes of an array that is unlikely to stay in the cache
+    CONV_NEAR = 1 << 20      # bytes of an array that may stay in a core's own cache
+    CONV_LARGE = 6 << 20     # bytes of an array that is unlikely to stay in any cache
 
 cdef struct ConvBand:
     Py_ssize_t sequence  # where it begins
@@ -47,7 +48,7 @@ cdef struct ConvJob:
     Py_ssize_t panel      # columns, in whole vectors
     Py_ssize_t chunk      # rows
     Py_ssize_t block      # rows
-    bint copies, prefetches
+    bint copies, prefetches, is_large
     ConvBand* bands
     ConvScratch* scratch  # one for each thread
 
@@ -78,10 +79,7 @@ cdef inline void conv_look_ahead(
         distance = job.chunk * job.stride
         newest = chunk.signal.data
     ahead[0] = newest - chunk.result.data + distance
-    if job.backward:
-        ahead[1] = job.x - job.result + distance
-    elif job.context <= CONV_LONG:
-        ahead[1] = distance
+    ahead[1] = job.x - job.result + distance if job.backward else distance
 
 
 cdef inline void conv_apply_weight(
@@ -94,9 +92,8 @@ cdef inline void conv_apply_weight(
     sums.count = job.context
     sums.columns = chunk.columns
     sums.add = job.add_result
-    sums.ahead[0] = sums.ahead[1] = 0
-    if job.prefetches:
-        conv_look_ahead(job, chunk, sums.ahead)
+    sums.prefetches = job.prefetches
+    conv_look_ahead(job, chunk, sums.ahead)
     while block.stop < chunk.results:
         block = Range(block.stop, min(block.stop + job.block, chunk.results))
         fresh = Range(fresh.stop, min(block.stop + job.context - 1, chunk.rows))
@@ -124,7 +121,7 @@ cdef inline void conv_add_to_partial(
     sums.rows = chunk.rows
     sums.columns = chunk.columns
     sums.add = True
-    sums.ahead[0] = sums.ahead[1] = 0
+    sums.prefetches = False
     correlate(&sums)
 
 
@@ -249,7 +246,9 @@ cdef int conv_plan(ConvJob* job, Py_ssize_t rows, int threads) noexcept nogil:
 
     # Rows a multiple of 2 KiB apart fall into one or two sets of the L1 cache.
     job.copies = context > CONV_SHORT and job.stride * sizeof(real) % 2048 == 0
-    job.prefetches = rows * job.width * sizeof(real) > CONV_LARGE
+    cdef size_t size = rows * job.width * sizeof(real)
+    job.is_large = size > CONV_LARGE
+    job.prefetches = job.is_large or (context > CONV_LONG and wide and size > CONV_NEAR)
     return min(threads, job.band_count * job.panels)
 
 
@@ -315,7 +314,7 @@ def row_conv(
     conv_place(&job, threads, workspace.data)
     with nogil:
         conv_cut_bands(&job, rows)
-        if job.prefetches:  # nothing stays in a cache, so whichever thread is free goes next
+        if job.is_large:  # nothing stays in a cache, so whichever thread is free goes next
             run_tasks(conv_task, &job, job.band_count * job.panels, threads)
         else:
             run_team(conv_own_tasks, &job, threads)

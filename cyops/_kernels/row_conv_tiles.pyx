@@ -20,8 +20,8 @@ cdef struct Correlation:
     Rows signal  # (rows, columns): a term past the last row is left out, not made zero
     Py_ssize_t results, count, rows, columns
     bint add     # to what `result` holds
-    # For each result, the reals this far from it are prefetched, unless the distance is 0.
-    Py_ssize_t ahead[2]
+    bint prefetches
+    Py_ssize_t ahead[2]  # reals from each result to what is then prefetched
 
 
 cdef inline void conv_apply_taps(
@@ -60,19 +60,37 @@ cdef inline void conv_store(
         i += 1
 
 
-cdef inline void conv_tile(int height, Correlation tile) noexcept nogil:
-    """The first `height` results of the first vector of columns."""
+cdef inline void conv_prefetch(Rows* rows, int count, const Py_ssize_t* ahead) noexcept nogil:
+    """For the next `count` rows, which it moves past."""
+    cdef real* row
+    for _ in range(count):
+        row = step_row(&rows.data, rows.stride)
+        prefetch_to_l2(row + ahead[0])
+        prefetch_to_l2(row + ahead[1])
+
+
+cdef inline void conv_tile(int height, Correlation tile, int per_turn) noexcept nogil:
+    """The first `height` results of the first vector of columns.
+
+    It prefetches for `per_turn` of them, if any, in each turn: all at once would stall the core.
+    """
     cdef vec sums[CONV_TILE]
     cdef Py_ssize_t count = min(tile.count, tile.rows), rows = tile.rows
+    cdef Rows fetched = tile.result
+    cdef int unfetched = height if per_turn else 0
     cdef int i = 0
     conv_unroll()
     while i < height:
         sums[i] = splat(0)
         i += 1
     while count >= CONV_TAPS and rows >= height + CONV_TAPS:
+        if 0 < per_turn <= unfetched:
+            conv_prefetch(&fetched, per_turn, tile.ahead)
+            unfetched -= per_turn
         conv_apply_taps(sums, height, &tile.taps, CONV_TAPS, &tile.signal, height + CONV_TAPS)
         count -= CONV_TAPS
         rows -= CONV_TAPS
+    conv_prefetch(&fetched, unfetched, tile.ahead)
     while count >= 3:
         conv_apply_taps(sums, height, &tile.taps, 3, &tile.signal, rows)
         count -= 3
@@ -87,13 +105,6 @@ cdef inline void conv_tile(int height, Correlation tile) noexcept nogil:
         conv_store(sums, height, tile.result, tile.results, tile.columns, tile.add)
 
 
-cdef inline void conv_prefetch(Rows rows, int height, Py_ssize_t ahead) noexcept nogil:
-    cdef real* row = rows.data + ahead
-    if ahead:
-        for _ in range(height):
-            prefetch(step_row(&row, rows.stride))
-
-
 cdef inline void conv_next_vector(Correlation* rest) noexcept nogil:
     rest.result.data += LANES
     rest.taps.data += LANES
@@ -103,10 +114,12 @@ cdef inline void conv_next_vector(Correlation* rest) noexcept nogil:
 
 cdef inline int conv_tiles(int height, Correlation rest) noexcept nogil:
     """The first `height` results of every column."""
+    cdef int per_turn = ceil_div(height, max(1, rest.count // CONV_TAPS))
     while rest.columns > 0:
-        conv_prefetch(rest.result, height, rest.ahead[0])
-        conv_prefetch(rest.result, height, rest.ahead[1])
-        conv_tile(height, rest)
+        if rest.prefetches and (rest.columns - 1) % LINE_REALS < LANES:  # once for a cache line
+            conv_tile(height, rest, per_turn)
+        else:
+            conv_tile(height, rest, 0)
         conv_next_vector(&rest)
     return height
 
@@ -121,7 +134,7 @@ cdef inline void conv_plain_tiles(int count, Correlation rest, Rows x, Rows part
     rest.add = False
     cdef Correlation other
     while rest.columns > 0:
-        conv_tile(5, rest)
+        conv_tile(5, rest, 0)
         if x.data != NULL:
             other = rest
             other.result = partial
@@ -129,7 +142,7 @@ cdef inline void conv_plain_tiles(int count, Correlation rest, Rows x, Rows part
             other.taps = x
             other.count = 5
             other.add = True
-            conv_tile(count, other)
+            conv_tile(count, other, 0)
             x.data += LANES
             partial.data += LANES
         conv_next_vector(&rest)
