@@ -4,6 +4,13 @@
 # row of packed outputs. `usual` is a constant that promises sigmoid gates, tanh elsewhere and
 # no peepholes.
 
+cdef struct Upcoming:
+    # The rows that the next chunk reads and the next step writes, or any others if there are none.
+    const real* x
+    Py_ssize_t x_per_block
+    const real* y
+    const real* trace
+
 cdef struct ForwardRow:
     real* z         # the input product; for LSTM and Elman cells, plus the recurrent one
     const real* zh  # a GRU's recurrent product
@@ -11,6 +18,7 @@ cdef struct ForwardRow:
     real* c         # an LSTM's cell state, updated in place
     real* out       # the new state, or the operand of the second phase
     real* record    # NULL unless training
+    Upcoming upcoming
 
 cdef struct BackwardRow:
     const real* record
@@ -231,24 +239,39 @@ cdef inline void gru_update_backward(
     store(row.dz[SECOND] + unit, gru_blend_backward(cell, usual, row, unit, 2, 3))
 
 
+cdef inline void prefetch_upcoming(Upcoming rows, Py_ssize_t block) noexcept nogil:
+    """Among the arithmetic, which hides the wait. All at once, they would stall the core."""
+    prefetch_to_l2(rows.x + block * rows.x_per_block)
+    prefetch_to_l2(rows.y + block * LANES)
+    prefetch_to_l2(rows.trace + block * LANES)
+
+
 cdef inline void forward_blocks(
     const Cell* cell, bint usual, int phase, ForwardRow row, Range blocks
 ) noexcept nogil:
+    """A loop for each kind, so that its constants stay in registers."""
     cdef Py_ssize_t block
-    for block in range(blocks.start, blocks.stop):
-        if cell.kind == LSTM:
-            lstm_forward(cell, usual, row, block * LANES)
-        elif cell.kind == GRU_RESET_AFTER:
-            gru_after_forward(cell, usual, row, block * LANES)
-        elif cell.kind == ELMAN:
-            elman_forward(cell, usual, row, block * LANES)
-        elif phase == HIDDEN:
-            gru_reset_forward(cell, usual, row, block * LANES)
-        else:
-            gru_update_forward(cell, usual, row, block * LANES)
     if cell.kind == LSTM:
         for block in range(blocks.start, blocks.stop):
+            prefetch_upcoming(row.upcoming, block)
+            lstm_forward(cell, usual, row, block * LANES)
+        for block in range(blocks.start, blocks.stop):
             lstm_output(cell, usual, row, block * LANES)
+    elif cell.kind == GRU_RESET_AFTER:
+        for block in range(blocks.start, blocks.stop):
+            prefetch_upcoming(row.upcoming, block)
+            gru_after_forward(cell, usual, row, block * LANES)
+    elif cell.kind == ELMAN:
+        for block in range(blocks.start, blocks.stop):
+            prefetch_upcoming(row.upcoming, block)
+            elman_forward(cell, usual, row, block * LANES)
+    elif phase == HIDDEN:
+        for block in range(blocks.start, blocks.stop):
+            prefetch_upcoming(row.upcoming, block)
+            gru_reset_forward(cell, usual, row, block * LANES)
+    else:
+        for block in range(blocks.start, blocks.stop):
+            gru_update_forward(cell, usual, row, block * LANES)
 
 
 cdef void cell_forward(

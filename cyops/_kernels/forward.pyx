@@ -48,6 +48,7 @@ cdef struct Forward:
     Range output_blocks  # of h
     const Sequence* first
     Py_ssize_t chunk_steps
+    Py_ssize_t x_per_block
     bint starts_at_zero  # so that the first recurrent product is known to be zero
 
 
@@ -96,20 +97,20 @@ cdef inline void apply_matrix(
     )
 
 
-cdef inline void prefetch_rows(
+cdef inline Upcoming upcoming_rows(
     const Forward* run, const Sequence* sequence, Py_ssize_t step
 ) noexcept nogil:
-    """The rows that the next step writes and that the next chunk reads."""
-    cdef const Cell* cell = run.cell
-    cdef Py_ssize_t row
+    cdef bint reverse = run.cell.reverse
+    cdef const real* cached = run.space.c.data
+    cdef Upcoming rows = Upcoming(cached, 0, cached, cached)
     if step + run.chunk_steps < sequence.length:
-        row = row_of(run.batch, sequence, step + run.chunk_steps, cell.reverse)
-        prefetch_blocks(row_at(run.x, row), Range(0, ceil_div(cell.inputs, LANES)))
+        rows.x = row_at(run.x, row_of(run.batch, sequence, step + run.chunk_steps, reverse))
+        rows.x_per_block = run.x_per_block
     if step + 1 < sequence.length:
-        row = row_of(run.batch, sequence, step + 1, cell.reverse)
-        prefetch_blocks(row_at(run.io.y, row), run.output_blocks)
+        rows.y = rows.trace = row_at(run.io.y, row_of(run.batch, sequence, step + 1, reverse))
         if run.io.trace.data != NULL:
-            prefetch_blocks(row_at(run.io.trace, trace_row(run, sequence, step + 1)), run.blocks)
+            rows.trace = row_at(run.io.trace, trace_row(run, sequence, step + 1))
+    return rows
 
 
 cdef void forward_phase(
@@ -128,7 +129,7 @@ cdef void forward_phase(
     cdef Py_ssize_t depth = matrix.depth
     if step == 0 and phase == HIDDEN and run.starts_at_zero:
         depth = 0
-    cdef Py_ssize_t index, i, next_to_prefetch
+    cdef Py_ssize_t index, i
     cdef Range blocks
     cdef ForwardRow row
     for index in range(passes):
@@ -138,17 +139,14 @@ cdef void forward_phase(
             product, addend, operand, matrix.strips, active, strips_of(matrix, blocks), depth,
             backwards,
         )
-        next_to_prefetch = index if phase == HIDDEN else -1  # each pass takes a share of the rows
         for i in range(active):
             row = ForwardRow(
                 row_at(z, i), row_at(product, i), row_at(run.space.h[step & 1], i),
                 row_at(run.space.c, i), row_at(out, i),
                 record_of(run.io.tape, member_of(run, i), step),
+                upcoming_rows(run, member_of(run, i), step),
             )
             cell_forward(run.cell, phase, &row, blocks)
-            if i == next_to_prefetch:
-                prefetch_rows(run, member_of(run, i), step)
-                next_to_prefetch += passes
 
 
 cdef void write_step(const Forward* run, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
@@ -262,6 +260,7 @@ cdef void forward_thread(void* given, int thread, int threads) noexcept nogil:
     run.seat = take_seat(run.cell, run.batch, job.direction_count, thread, threads)
     run.blocks = own_blocks(&run.seat, run.cell.units)
     run.output_blocks = own_blocks(&run.seat, run.cell.outputs)
+    run.x_per_block = run.cell.inputs // ceil_div(run.cell.units, LANES)
 
     cdef Arena arena = Arena(<uintptr_t>job.workspaces + thread * job.workspace_size)
     run.space = forward_space(&arena, run.cell, run.batch)
