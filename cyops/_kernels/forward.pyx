@@ -48,7 +48,7 @@ cdef struct Forward:
     Range output_blocks  # of h
     const Sequence* first
     Py_ssize_t chunk_steps
-    Py_ssize_t x_per_block
+    Py_ssize_t x_per_block  # reals of an input row that each block prefetches
     bint starts_at_zero  # so that the first recurrent product is known to be zero
 
 

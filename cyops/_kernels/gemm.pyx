@@ -129,6 +129,8 @@ cdef void gemm(const Product* p, bint backwards) noexcept nogil:
         return
     cdef Py_ssize_t bands = ceil_div(p.rows, TILE_ROWS)
     cdef Py_ssize_t panels = ceil_div(p.vectors, widest_tile(ceil_div(p.rows, bands)))
+    cdef Py_ssize_t height = p.rows // bands, taller = p.rows % bands
+    cdef Py_ssize_t width = p.vectors // panels, wider = p.vectors % panels
     cdef Py_ssize_t block, band, panel, k, ahead
     cdef Range rows, strips
     cdef Rows addend = p.addend
@@ -138,13 +140,11 @@ cdef void gemm(const Product* p, bint backwards) noexcept nogil:
         part.depth = min(p.depth - k, <Py_ssize_t>DEPTH_BLOCK)
         part.addend.stride = addend.stride
         for panel in range(panels):
-            strips = even_piece(
-                panels - 1 - panel if backwards else panel, p.vectors // panels, p.vectors % panels
-            )
+            strips = even_piece(panels - 1 - panel if backwards else panel, width, wider)
             part.vectors = strips.stop - strips.start
             part.b.data = row_at(p.b, strips.start) + k * LANES
             for band in range(bands):
-                rows = even_piece(band, p.rows // bands, p.rows % bands)
+                rows = even_piece(band, height, taller)
                 part.rows = rows.stop - rows.start
                 part.a.data = row_at(p.a, rows.start) + k * p.a_step
                 part.c.data = row_at(p.c, rows.start) + strips.start * LANES
