@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import keras_layout, onnx_layout, saving, torch_layout
+from . import saving
 from .layer import Layer, LayerT
 from .spec import make_spec
 from .weights import name_cells
@@ -15,13 +15,16 @@ from .weights import name_cells
 class PortableLayer(Layer):
     """The ways in and out. An importer raises on whatever changes the maths and cannot be honoured.
 
-    The layer is float64 if any weight is, and otherwise float32.
+    The layer is float64 if any weight is, and otherwise float32. Importers load on first use, to
+    keep `import cyops` quick.
     """
 
     @classmethod
     def from_torch(cls: type[LayerT], state_dict: Mapping[str, Any], *, prefix: str = "") -> LayerT:
         """From the entries under `prefix` of a PyTorch module's or cell's state dict."""
-        return cls._from_weights(*torch_layout.convert(cls._kind, state_dict, prefix))
+        from .torch_layout import convert
+
+        return cls._from_weights(*convert(cls._kind, state_dict, prefix))
 
     @classmethod
     def from_onnx(
@@ -33,7 +36,9 @@ class PortableLayer(Layer):
         **node_attributes: Any,
     ) -> LayerT:
         """From the weights and attributes of an ONNX node. `layout` is left to the call."""
-        return cls._from_weights(*onnx_layout.convert(cls._kind, W, R, B, P, node_attributes))
+        from .onnx_layout import convert
+
+        return cls._from_weights(*convert(cls._kind, W, R, B, P, node_attributes))
 
     @classmethod
     def from_keras(
@@ -48,7 +53,9 @@ class PortableLayer(Layer):
         Hard sigmoid needs `keras_version`, 2 or 3. `go_backwards` becomes `reverse`, whose results
         stay in time order.
         """
-        parts = keras_layout.convert(cls._kind, weights, keras_version, layer_config)
+        from .keras_layout import convert
+
+        parts = convert(cls._kind, weights, keras_version, layer_config)
         return cls._from_weights(*parts)
 
     def save(self, path: saving.FilePath) -> None:
@@ -159,5 +166,7 @@ class RNN(PortableLayer):
         cls: type[LayerT], state_dict: Mapping[str, Any], *, nonlinearity: str, prefix: str = ""
     ) -> LayerT:
         """From a PyTorch RNN's or RNNCell's state dict, which does not tell the `nonlinearity`."""
-        parts = torch_layout.convert(cls._kind, state_dict, prefix, nonlinearity=nonlinearity)
+        from .torch_layout import convert
+
+        parts = convert(cls._kind, state_dict, prefix, nonlinearity=nonlinearity)
         return cls._from_weights(*parts)
