@@ -60,6 +60,8 @@ class Worker:
                 stdout=2,
                 pass_fds=[theirs.fileno()],
             )
+        if threads == 1 and sys.platform == "linux":  # virtual cores may differ in speed by half
+            os.sched_setaffinity(self.process.pid, [max(os.sched_getaffinity(0))])
 
     def send(self, method: str, *arguments: Any) -> None:
         self.process.send_signal(signal.SIGCONT)
