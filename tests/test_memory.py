@@ -45,6 +45,7 @@ def test_calls_and_refusals_keep_no_objects(name):
             with suppress(ValueError):
                 both_passes(call, [9])
         gc.collect()
+        sys._clear_type_cache()  # it holds up to 4,096 of the names that NumPy looks up
         return sys.getallocatedblocks(), [sys.getrefcount(item) for item in (lod, *call.arrays)]
 
     blocks, references = counts()
