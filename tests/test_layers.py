@@ -106,6 +106,20 @@ def test_padded_input_has_the_same_bits_and_its_padding_is_never_read(rng, name,
     assert_same_bits(backward(pad(y, np.nan), final), gradients._replace(x=pad(gradients.x)))
 
 
+@every_model
+@pytest.mark.parametrize(
+    "lengths", [[300], [30] * 11, [40, 40, 33, 14, 13], [3] * 128, [2] * 150], ids=len
+)
+def test_time_major_input_has_the_same_bits_across_chunks(rng, name, lengths):
+    """Where a chunk's rows are consecutive, they are multiplied in place and not gathered."""
+    layer = model(name, 30, 170)
+    x, state = random_input(rng, layer, lengths)
+    y, final = layer(x, lengths, state)
+    padded = cyops.pad(x, lengths, value=np.nan)
+    assert_same_bits(layer(padded, lengths, state), (cyops.pad(y, lengths), final))
+    assert_same_on_any_threads(lambda: layer(padded, lengths, state))
+
+
 def test_lod_is_optional(rng):
     layer = model("lstm-both-ways")
     x = rng.normal(size=(4, 3, 5))

@@ -18,6 +18,8 @@ cdef struct ForwardRow:
     real* c         # an LSTM's cell state, updated in place
     real* out       # the new state, or the operand of the second phase
     real* record    # NULL unless training
+    real* y         # also receives the new state, without filling; NULL if a projection follows
+    real* trace     # receives an LSTM's c or an Elman cell's h, likewise; may be NULL
     Upcoming upcoming
 
 cdef struct BackwardRow:
@@ -67,10 +69,23 @@ cdef inline vec peep(
     return madd(load(row_at(cell.peepholes, which) + unit), v, total)
 
 
+cdef inline void emit(const Cell* cell, real* result, Py_ssize_t unit, vec v) noexcept nogil:
+    """Into a caller's array. Among the arithmetic, a store that misses the cache costs little."""
+    if result != NULL:
+        store_up_to(result + unit, cell.units - unit, v)
+
+
+cdef inline void set_state(const Cell* cell, ForwardRow row, Py_ssize_t unit, vec h) noexcept nogil:
+    store(row.out + unit, h)
+    emit(cell, row.y, unit, h)
+
+
 cdef inline void elman_forward(
     const Cell* cell, bint usual, ForwardRow row, Py_ssize_t unit
 ) noexcept nogil:
-    store(row.out + unit, candidate(cell, usual, load(row.z + unit), row.record, unit))
+    cdef vec h = candidate(cell, usual, load(row.z + unit), row.record, unit)
+    set_state(cell, row, unit, h)
+    emit(cell, row.trace, unit, h)
 
 
 cdef inline void elman_backward(
@@ -104,8 +119,10 @@ cdef inline void lstm_output(
     const Cell* cell, bint usual, ForwardRow row, Py_ssize_t unit
 ) noexcept nogil:
     """Ends `lstm_forward`. Apart, their chains are short enough for the CPU to overlap several."""
-    cdef vec c = activate(&cell.output, TANH if usual else cell.output.direct, load(row.c + unit))
-    store(row.out + unit, load(row.out + unit) * c)
+    cdef vec c = load(row.c + unit)
+    cdef vec squashed = activate(&cell.output, TANH if usual else cell.output.direct, c)
+    set_state(cell, row, unit, load(row.out + unit) * squashed)
+    emit(cell, row.trace, unit, c)
 
 
 cdef inline void lstm_backward(
@@ -182,7 +199,7 @@ cdef inline void gru_after_forward(
     n = candidate(cell, usual, n, row.record, saved + 2 * LANES)
     if row.record != NULL:
         store(row.record + saved + 3 * LANES, recurrent)
-    store(row.out + unit, gru_blend(cell, u, load(row.h + unit), n))
+    set_state(cell, row, unit, gru_blend(cell, u, load(row.h + unit), n))
 
 
 cdef inline void gru_after_backward(
@@ -230,7 +247,7 @@ cdef inline void gru_update_forward(
     cdef const real* z = row.z + 3 * unit
     cdef vec n = load(z + 2 * LANES) + load(row.zh + unit)
     n = candidate(cell, usual, n, row.record, 3 * unit + 2 * LANES)
-    store(row.out + unit, gru_blend(cell, load(z + LANES), load(row.h + unit), n))
+    set_state(cell, row, unit, gru_blend(cell, load(z + LANES), load(row.h + unit), n))
 
 
 cdef inline void gru_update_backward(

@@ -1,100 +1,13 @@
 # The forward driver: one layer of any cell over any batch, in one or two directions.
 #
-# A group takes its sequences a bundle at a time. It gathers the inputs of a few steps, projects
-# them in one product, and then runs those steps. So the workspace does not grow with the batch or
-# its lengths, and a one-way layer may write its output over its input.
+# A group takes its sequences a bundle at a time. It projects the inputs of a few steps in one
+# product, and then runs those steps. So the workspace does not grow with the batch or its lengths,
+# and a one-way layer may write its output over its input.
 
 cdef enum:
-    CHUNK_ROWS = 128  # also the most sequences in a bundle
     # A step goes over its units in passes, so that a product meets its gates while in the cache.
     PASS_STRIPS = 24
     PASS_VECTORS = 576  # few rows take a multiple of PASS_STRIPS, up to this much in all
-
-cdef struct Direction:
-    const Cell* cell
-    Rows y     # this direction's columns
-    Rows h     # a row for each slot, updated in place
-    Rows c     # NULL data unless LSTM
-    Rows tape  # NULL data unless training
-    Rows trace
-
-cdef struct ForwardJob:
-    const Batch* batch
-    int direction_count
-    Direction directions[2]
-    Rows x
-    char* workspaces
-    size_t workspace_size
-
-cdef struct ForwardSpace:
-    # A group shares the first three, in its first member's workspace.
-    Barrier* barrier
-    Rows h[2]  # a step reads one and writes the other
-    Rows m     # operand of the second phase
-    Rows x
-    Rows z
-    Rows zh
-    Rows c
-
-cdef struct Forward:
-    # One thread's view of one bundle. Its i-th sequence is `first[i * seat.groups]`.
-    const Batch* batch
-    const Direction* io
-    const Cell* cell
-    Rows x
-    Seat seat
-    ForwardSpace space
-    Range blocks         # of the hidden units
-    Range output_blocks  # of h
-    const Sequence* first
-    Py_ssize_t chunk_steps
-    Py_ssize_t x_per_block  # reals of an input row that each block prefetches
-    bint starts_at_zero  # so that the first recurrent product is known to be zero
-
-
-cdef ForwardSpace forward_space(Arena* arena, const Cell* cell, const Batch* batch) noexcept nogil:
-    cdef Py_ssize_t bundle = min(batch.count, <Py_ssize_t>CHUNK_ROWS)
-    cdef Py_ssize_t chunk = min(batch.rows, <Py_ssize_t>CHUNK_ROWS)
-    cdef Py_ssize_t width = strip_count(&cell.matrices[INPUT]) * LANES
-    cdef ForwardSpace space
-    space.barrier = <Barrier*>take_bytes(arena, sizeof(Barrier))
-    space.h[0] = take_rows(arena, bundle, cell.outputs)
-    space.h[1] = take_rows(arena, bundle, cell.outputs)
-    space.m = take_rows(arena, bundle, cell.units)
-    space.x = take_rows(arena, chunk, cell.inputs)
-    space.z = take_rows(arena, chunk, width)
-    space.zh = take_rows(arena, bundle, width if is_gru(cell) else 0)
-    space.c = take_rows(arena, bundle, cell.units)
-    return space
-
-
-cdef inline const Sequence* member_of(const Forward* run, Py_ssize_t i) noexcept nogil:
-    return run.first + i * run.seat.groups
-
-
-cdef inline Py_ssize_t trace_row(
-    const Forward* run, const Sequence* sequence, Py_ssize_t step
-) noexcept nogil:
-    """The trace gets an LSTM's c on the row of its input, or another cell's h in step order."""
-    return row_of(run.batch, sequence, step, run.cell.reverse and run.cell.kind == LSTM)
-
-
-cdef inline Py_ssize_t still_active(
-    const Forward* run, Py_ssize_t active, Py_ssize_t step
-) noexcept nogil:
-    while active > 0 and member_of(run, active - 1).length <= step:
-        active -= 1
-    return active
-
-
-cdef inline void apply_matrix(
-    const Matrix* matrix, Rows result, Rows addend, Rows operand, Py_ssize_t rows, Range blocks,
-    bint backwards,
-) noexcept nogil:
-    multiply(
-        result, addend, operand, matrix.strips, rows, strips_of(matrix, blocks), matrix.depth,
-        backwards,
-    )
 
 
 cdef inline Upcoming upcoming_rows(
@@ -107,9 +20,9 @@ cdef inline Upcoming upcoming_rows(
         rows.x = row_at(run.x, row_of(run.batch, sequence, step + run.chunk_steps, reverse))
         rows.x_per_block = run.x_per_block
     if step + 1 < sequence.length:
-        rows.y = rows.trace = row_at(run.io.y, row_of(run.batch, sequence, step + 1, reverse))
+        rows.y = rows.trace = y_of(run, sequence, step + 1)
         if run.io.trace.data != NULL:
-            rows.trace = row_at(run.io.trace, trace_row(run, sequence, step + 1))
+            rows.trace = trace_of(run, sequence, step + 1)
     return rows
 
 
@@ -131,6 +44,8 @@ cdef void forward_phase(
         depth = 0
     cdef Py_ssize_t index, i
     cdef Range blocks
+    cdef const Sequence* sequence
+    cdef real* y
     cdef ForwardRow row
     for index in range(passes):
         blocks.start = run.blocks.start + (passes - 1 - index if backwards else index) * width
@@ -140,34 +55,32 @@ cdef void forward_phase(
             backwards,
         )
         for i in range(active):
+            sequence = member_of(run, i)
+            y = NULL if is_projected(run.cell) else y_of(run, sequence, step)
             row = ForwardRow(
                 row_at(z, i), row_at(product, i), row_at(run.space.h[step & 1], i),
-                row_at(run.space.c, i), row_at(out, i),
-                record_of(run.io.tape, member_of(run, i), step),
-                upcoming_rows(run, member_of(run, i), step),
+                row_at(run.space.c, i), row_at(out, i), record_of(run.io.tape, sequence, step),
+                y, trace_of(run, sequence, step), upcoming_rows(run, sequence, step),
             )
             cell_forward(run.cell, phase, &row, blocks)
 
 
 cdef void write_step(const Forward* run, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
+    """What the cell does not write itself: a projected output, and the tape's previous state."""
     cdef const Cell* cell = run.cell
     cdef const Sequence* sequence
-    cdef real* h
-    cdef Py_ssize_t i, row
+    cdef Py_ssize_t i
     for i in range(active):
         sequence = member_of(run, i)
-        row = row_of(run.batch, sequence, step, cell.reverse)
-        h = row_at(run.space.h[1 - (step & 1)], i)
-        copy_blocks(row_at(run.io.y, row), h, run.output_blocks, cell.outputs)
+        if is_projected(cell):
+            copy_blocks(
+                y_of(run, sequence, step), row_at(run.space.h[1 - (step & 1)], i),
+                run.output_blocks, cell.outputs,
+            )
         if run.io.tape.data != NULL:
             load_blocks(
                 record_of(run.io.tape, sequence, step) + cell.saved_h,
                 row_at(run.space.h[step & 1], i), run.output_blocks, cell.outputs,
-            )
-        if run.io.trace.data != NULL:
-            copy_blocks(
-                row_at(run.io.trace, trace_row(run, sequence, step)),
-                row_at(run.space.c, i) if cell.kind == LSTM else h, run.blocks, cell.units,
             )
 
 
@@ -193,29 +106,11 @@ cdef void forward_step(
     write_step(run, active, step)
 
 
-cdef Py_ssize_t project_chunk(
-    const Forward* run, Py_ssize_t active, Py_ssize_t step
-) noexcept nogil:
-    """Fills z for as many steps as fit, from `step`. Returns the first step left out."""
-    cdef const Matrix* matrix = &run.cell.matrices[INPUT]
-    cdef Py_ssize_t rows = 0
-    cdef Py_ssize_t i, row
-    while active > 0 and rows + active <= CHUNK_ROWS:
-        for i in range(active):
-            row = row_of(run.batch, member_of(run, i), step, run.cell.reverse)
-            copy_reals(row_at(run.space.x, rows + i), row_at(run.x, row), matrix.depth)
-        rows += active
-        step += 1
-        active = still_active(run, active, step)
-    apply_matrix(matrix, run.space.z, matrix.bias, run.space.x, rows, run.blocks, False)
-    return step
-
-
 cdef void forward_bundle(Forward* run, Py_ssize_t count) noexcept nogil:
     cdef const Cell* cell = run.cell
     cdef const Direction* io = run.io
     cdef const Sequence* sequence
-    cdef Py_ssize_t i, chunk_end
+    cdef Py_ssize_t i
     run.starts_at_zero = cell.has_finite_recurrence
     for i in range(count):
         sequence = member_of(run, i)
@@ -229,15 +124,15 @@ cdef void forward_bundle(Forward* run, Py_ssize_t count) noexcept nogil:
 
     cdef Py_ssize_t active = count
     cdef Py_ssize_t step = 0
-    cdef Rows z
+    cdef Py_ssize_t rows, done, first
     while active > 0:
-        chunk_end = project_chunk(run, active, step)
-        run.chunk_steps = chunk_end - step
+        rows = project_chunk(run, active, step)
         wait_for_all(run.space.barrier, run.seat.members)  # h is whole and x may be overwritten
-        z = run.space.z
-        while step < chunk_end:
-            forward_step(run, z, active, step)
-            z.data = row_at(z, active)
+        done = 0
+        while done < rows:
+            first = rows - done - active if cell.reverse else done
+            forward_step(run, rows_from(run.space.z, first, 1), active, step)
+            done += active
             step += 1
             active = still_active(run, active, step)
 

@@ -127,3 +127,13 @@ cdef void pack_transposed(const Matrix* matrix, Rows target, Range strips) noexc
             )
             for count in range(rows.stop - rows.start, LANES):
                 store(block + count * LANES, splat(0))
+
+
+cdef inline void apply_matrix(
+    const Matrix* matrix, Rows result, Rows addend, Rows operand, Py_ssize_t rows, Range blocks,
+    bint backwards,
+) noexcept nogil:
+    multiply(
+        result, addend, operand, matrix.strips, rows, strips_of(matrix, blocks), matrix.depth,
+        backwards,
+    )
