@@ -5,15 +5,16 @@ __version__ = "0.1.0"
 from ._bfloat16 import from_bfloat16, to_bfloat16
 from ._config import show_config
 from ._layers.kinds import GRU, LSTM, RNN
+from ._layers.layer import LayerGradients
 from ._layers.loading import load, load_onnx
 from ._lod import LoD
 from ._ops.ctc import ctc_greedy_decode, ctc_loss, ctc_loss_and_grad
-from ._ops.fusion_gru import fusion_gru, fusion_gru_grad
-from ._ops.fusion_lstm import fusion_lstm, fusion_lstm_grad
+from ._ops.fusion_gru import FusionGRUGradients, fusion_gru, fusion_gru_grad
+from ._ops.fusion_lstm import FusionLSTMGradients, fusion_lstm, fusion_lstm_grad
 from ._ops.log_softmax import log_softmax, log_softmax_grad
 from ._ops.reshape import reshape, reshape_grad
-from ._ops.rnn import rnn, rnn_grad
-from ._ops.row_conv import row_conv, row_conv_grad
+from ._ops.rnn import RNNGradients, rnn, rnn_grad
+from ._ops.row_conv import RowConvGradients, row_conv, row_conv_grad
 from ._ragged import pack, pad, unpack, unpad
 from ._row_conv_stream import RowConvStream
 from ._threads import get_num_threads, set_num_threads
@@ -22,7 +23,12 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "FusionGRUGradients",
+    "FusionLSTMGradients",
+    "LayerGradients",
     "LoD",
+    "RNNGradients",
+    "RowConvGradients",
     "RowConvStream",
     "__version__",
     "ctc_greedy_decode",
@@ -52,3 +58,6 @@ __all__ = [
     "unpack",
     "unpad",
 ]
+
+for _name in set(__all__) - {"__version__"}:
+    globals()[_name].__module__ = __name__  # pickles then name only what is public

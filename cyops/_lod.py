@@ -45,7 +45,6 @@ def _one_level(name: str, value: ArrayLike) -> Indices:
 class LoD:
     """The lengths of sequences that lie one after another in the rows of an array. Immutable."""
 
-    __module__ = "cyops"  # pickles then name only what is public
     __slots__ = ("_layout", "_rows")
 
     def __init__(self, lengths: ArrayLike) -> None:

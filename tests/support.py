@@ -13,6 +13,7 @@ import pytest
 
 import cyops
 
+SAVED = Path(__file__).parent / "saved"
 THREAD_COUNTS = (1, 2, 3, 7, 16)
 TOLERANCE = {np.dtype(np.float32): 2e-5, np.dtype(np.float64): 1e-12}
 

@@ -66,6 +66,11 @@ SIGNATURES = {
     "set_num_threads": "n",
     "get_num_threads": "",
     "show_config": "",
+    "FusionLSTMGradients": "x weight_x weight_h bias h0 c0",
+    "FusionGRUGradients": "x weight_x weight_h bias h0",
+    "RNNGradients": "x hx flatten_weights",
+    "RowConvGradients": "x weight",
+    "LayerGradients": "x state weights",
 }
 
 

@@ -70,7 +70,6 @@ class LSTM(PortableLayer):
     of the gates and the candidate. `proj_size` projects h to that size. The state is (h, c).
     """
 
-    __module__ = "cyops"  # pickles then name only what is public
     _kind = "LSTM"
 
     def __init__(
@@ -104,7 +103,6 @@ class GRU(PortableLayer):
     product, as in PyTorch, or with `reset_after=False` before it, as in ONNX by default.
     """
 
-    __module__ = "cyops"  # pickles then name only what is public
     _kind = "GRU"
 
     def __init__(
@@ -136,7 +134,6 @@ class RNN(PortableLayer):
     `nonlinearity` is "tanh", "relu" or "identity"; `activations` can name any other.
     """
 
-    __module__ = "cyops"  # pickles then name only what is public
     _kind = "RNN"
 
     def __init__(

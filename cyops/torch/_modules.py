@@ -172,16 +172,10 @@ class _OnKernels(torch.nn.RNNBase):
 class LSTM(_OnKernels, torch.nn.LSTM):
     """`torch.nn.LSTM` for the CPU: the same constructor, parameters, inputs and results."""
 
-    __module__ = "cyops.torch"  # pickles then name only what is public
-
 
 class GRU(_OnKernels, torch.nn.GRU):
     """`torch.nn.GRU` for the CPU: the same constructor, parameters, inputs and results."""
 
-    __module__ = "cyops.torch"
-
 
 class RNN(_OnKernels, torch.nn.RNN):
     """`torch.nn.RNN` for the CPU: the same constructor, parameters, inputs and results."""
-
-    __module__ = "cyops.torch"

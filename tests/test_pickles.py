@@ -1,0 +1,32 @@
+"""Pickles name only what is public. Old ones that name private modules still load."""
+
+import pickle
+import pickletools
+from importlib import import_module
+
+import pytest
+from support import SAVED
+
+import cyops
+
+
+@pytest.mark.parametrize("package", ["cyops", "cyops.torch"])
+def test_public_objects_pickle_under_public_names(package):
+    pytest.importorskip(package.rpartition(".")[2])
+    module = import_module(package)
+    for name in set(module.__all__) - {"__version__"}:
+        (_, _, _), (_, reference, _), *_ = pickletools.genops(
+            pickle.dumps(getattr(module, name), 2)
+        )
+        assert reference == f"{package} {name}"
+
+
+def test_pickles_that_name_private_modules_load():
+    found = pickle.loads((SAVED / "private_names.pickle").read_bytes())
+    assert found.pop("stream").push([[5.0]]).tolist() == [[3 + 2 * 5]]
+    assert {"load", "row_conv", "LayerGradients"} <= found.keys()
+    for name, value in found.items():
+        if isinstance(value, tuple):
+            assert (type(value), value) == (getattr(cyops, name), tuple(range(len(value))))
+        else:
+            assert value is getattr(cyops, name)
