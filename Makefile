@@ -1,7 +1,8 @@
 # Each target sets up what it needs in .venv. It takes Python 3.10 or later and a C compiler.
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := setup.py pyproject.toml $(wildcard cyops/_kernels/*.pyx cyops/_kernels/*.h)
+PYTEST := $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+SOURCES := setup.py pyproject.toml $(shell find cyops -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
 .PHONY: example test lint perf sanitize
 
@@ -9,8 +10,9 @@ example: .venv/built
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/built .venv/with-test
-	isas=$$($(BIN)/python -c 'import cyops; print(*cyops._kernels.AVAILABLE_ISAS)') && \
-	for isa in $$isas; do echo "== $$isa"; CYOPS_ISA=$$isa $(BIN)/python -m pytest -q || exit; done
+	$(PYTEST)
+	narrower=$$($(BIN)/python -c 'import cyops; print(*cyops._kernels.AVAILABLE_ISAS[:-1])') && \
+	for isa in $$narrower; do echo "== $$isa"; CYOPS_ISA=$$isa $(PYTEST) -m kernels || exit; done
 
 lint: .venv/with-lint
 	$(BIN)/ruff check

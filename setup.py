@@ -10,7 +10,7 @@ from setuptools.errors import CompileError, LinkError
 
 KERNELS = Path("cyops/_kernels")
 GENERATED = Path("build/generated")
-HEADERS = [str(path) for path in KERNELS.glob("*.h")]
+HEADERS = [str(path) for path in KERNELS.rglob("*.h")]
 
 # host.h checks the CPU for these same features before a variant is imported.
 INSTRUCTION_SETS: dict[str, list[str]] = {

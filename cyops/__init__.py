@@ -4,9 +4,9 @@ __version__ = "0.1.0"
 
 from ._bfloat16 import from_bfloat16, to_bfloat16
 from ._config import show_config
-from ._layers.kinds import GRU, LSTM, RNN
 from ._layers.layer import LayerGradients
 from ._layers.loading import load, load_onnx
+from ._layers.recurrent import GRU, LSTM, RNN
 from ._lod import LoD
 from ._ops.ctc import ctc_greedy_decode, ctc_loss, ctc_loss_and_grad
 from ._ops.fusion_gru import FusionGRUGradients, fusion_gru, fusion_gru_grad

@@ -1,17 +1,16 @@
 """C-contiguous arrays. Large new ones reuse freed memory, as fresh pages are slow to fault in."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from ._checks import Array, clean
-from ._kernels import FLOAT32
+from ._kernels import host
 
 _MOST_TO_FILL = 1 << 23  # elements; beyond it, pages of padding had better stay untouched
 
-empty: Callable[[tuple[int, ...], np.dtype], Array] = FLOAT32.empty  # for any dtype
-any_overlap: Callable[[Array, Array, Array | None], bool] = FLOAT32.any_overlap
+empty = host.empty
+any_overlap = host.any_overlap
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:

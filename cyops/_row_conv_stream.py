@@ -47,6 +47,8 @@ class RowConvStream:
         """The results of all but the last `held` rows, which go on waiting."""
         y = empty((len(rows) - held, rows.shape[1]), rows.dtype)
         layout = layout_of(rows.shape, None)
-        KERNELS[rows.dtype].row_conv(rows, layout, self._weight, y, False, get_num_threads(), held)
+        KERNELS[rows.dtype].row_conv(
+            rows, layout, self._weight, y, held=held, threads=get_num_threads()
+        )
         self._waiting = rows[len(y) :].copy()
         return y

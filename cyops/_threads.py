@@ -59,7 +59,7 @@ def get_num_threads() -> int:
 
     A lower OpenMP limit (threadpoolctl, PyTorch) applies unless `set_num_threads` came later.
     """
-    limit: int = host.openmp_limit()
+    limit = host.openmp_limit()
     if limit >= _threads or limit in (_OPENMP_DEFAULT, _overruled_limit):
         return _threads
     return limit

@@ -3,6 +3,7 @@
 import os
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -23,15 +24,19 @@ def _import_host() -> ModuleType:
         del os.environ["GOMP_SPINCOUNT"]
 
 
-host = _import_host()
+if TYPE_CHECKING:
+    from . import host
+    from .kernels import Kernels
+else:
+    host = _import_host()
 
-AVAILABLE_ISAS: list[str] = host.instruction_sets()
+AVAILABLE_ISAS = host.instruction_sets()
 ISA = os.environ.get("CYOPS_ISA", "").strip().lower() or AVAILABLE_ISAS[-1]
 if ISA not in AVAILABLE_ISAS:
     raise ImportError(
         f"CYOPS_ISA must be one that this CPU has ({', '.join(AVAILABLE_ISAS)}), got {ISA!r}"
     )
 
-FLOAT32 = import_module(f".{ISA}_float32", __name__)
-FLOAT64 = import_module(f".{ISA}_float64", __name__)
-KERNELS: dict[np.dtype, ModuleType] = {np.dtype(np.float32): FLOAT32, np.dtype(np.float64): FLOAT64}
+FLOAT32 = cast("Kernels", import_module(f".{ISA}_float32", __name__))
+FLOAT64 = cast("Kernels", import_module(f".{ISA}_float64", __name__))
+KERNELS: dict[np.dtype, "Kernels"] = {np.dtype(np.float32): FLOAT32, np.dtype(np.float64): FLOAT64}

@@ -1,7 +1,5 @@
-/* What the CPU, the system and OpenMP offer. Without OpenMP there is one thread. */
+/* What the CPU, the compiler and OpenMP offer. Without OpenMP there is one thread. */
 #pragma once
-#include <stdlib.h>
-#include <sys/mman.h>
 
 #ifdef __clang__
 #define COMPILER_VERSION __VERSION__
@@ -29,14 +27,3 @@
 #define omp_get_num_procs() 1
 #define omp_get_num_threads() 1
 #endif
-
-/* malloc, on huge pages as far as they fit. They fault in faster and spread evenly over a cache. */
-static inline void *allocate_large(size_t size) {
-    const size_t huge = 2 << 20;
-    void *start;
-    if (posix_memalign(&start, size < huge ? 64 : huge, size) != 0) return NULL;
-#ifdef MADV_HUGEPAGE
-    if (size >= huge) madvise(start, size & -huge, MADV_HUGEPAGE);
-#endif
-    return start;
-}

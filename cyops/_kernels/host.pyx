@@ -1,4 +1,11 @@
-"""Questions to the CPU and to OpenMP. Compiled for the baseline, so it is safe to import first."""
+"""What all kernels share: the CPU, OpenMP and the one memory pool.
+
+Compiled for the baseline, so it is safe to import first. host.pyi describes what Python may call.
+"""
+
+include "base/memory.pyx"
+include "base/results.pyx"
+include "base/team.pyx"
 
 cdef extern from "host.h" nogil:
     bint HAS_AVX2, HAS_AVX512, HAS_OPENMP

@@ -1,1 +1,1 @@
-"""LSTM, GRU and RNN layers, and the ways to get their weights in and out."""
+"""The public layers, and loading them from files."""

@@ -17,9 +17,10 @@ from .._checks import (
     whole_numbers,
 )
 from .._lod import Indices, Layout, LoDLike, layout_of, single_steps
-from .._recurrence import Stack
-from .spec import Spec, make_spec
-from .weights import copy_to_cells, name_cells, random_weights
+from .._recurrent.kinds import KINDS
+from .._recurrent.spec import Spec, make_spec
+from .._recurrent.stack import Stack
+from .._recurrent.weights import copy_to_cells, name_cells, random_weights
 
 State = Any  # an array (layers * directions, batch, size), or a pair (h, c) of them for an LSTM
 LayerT = TypeVar("LayerT", bound="Layer")
@@ -55,7 +56,8 @@ class Layer:
     """Packed weights and no sequence state, so any number of threads can share a layer."""
 
     __slots__ = (
-        "__dict__", "__weakref__", "_cell_count", "_formulas", "_output_size", "_spec", "_stack",
+        "__dict__", "__weakref__", "_cell_count", "_formulas", "_has_cell_state", "_output_size",
+        "_spec", "_stack",
     )  # fmt: skip
     _kind: ClassVar[str]
 
@@ -63,6 +65,7 @@ class Layer:
         self._spec = spec
         self._formulas = spec.formulas()
         self._cell_count = spec.num_layers * spec.directions
+        self._has_cell_state = KINDS[spec.kind].has_cell_state
         self._output_size = spec.output_size
         self.load_state_dict(random_weights(spec, rng) if weights is None else weights)
 
@@ -124,9 +127,9 @@ class Layer:
         if streams is not None and getattr(h, "ndim", 0) == 3:
             count = h.shape[1]
             slots = _checked_streams(streams, len(x), count)
-        h_name = "state[0]" if self._kind == "LSTM" else "state"
+        h_name = "state[0]" if self._has_cell_state else "state"
         check_writable(h_name, h, dtype, (self._cell_count, count, self._output_size))
-        if self._kind == "LSTM":
+        if self._has_cell_state:
             check_writable("state[1]", c, dtype, (self._cell_count, count, spec.hidden_size))
         if any_overlap(x, h, c):  # much quicker than the checks that say which
             check_disjoint(h_name, h, x=x, **{"state[1]": c})
@@ -168,7 +171,7 @@ class Layer:
         return x, layout
 
     def _pair(self, name: str, state: State) -> tuple[Any, Any]:
-        if self._kind != "LSTM":
+        if not self._has_cell_state:
             return state, None
         if not isinstance(state, (tuple, list)):
             raise TypeError(f"{name} must be a pair (h, c), got {type(state).__name__}")
@@ -180,7 +183,7 @@ class Layer:
         """h and c for the stack to update; zeros for None."""
         dtype = self._spec.dtype
         shape = (self._cell_count, batch, self._output_size)
-        if self._kind != "LSTM":
+        if not self._has_cell_state:
             return _copy_or_zeros(name, state, dtype, shape), None
         h, c = (None, None) if state is None else self._pair(name, state)
         c_shape = (self._cell_count, batch, self._spec.hidden_size)
@@ -201,8 +204,8 @@ class Layer:
         vars(self).update(state.get("attributes", {}))
 
     def __repr__(self) -> str:
-        usual = make_spec(self._kind, 1, 1).config()
+        defaults = make_spec(self._kind, 1, 1).config()
         config = self.config
         sizes = [str(config.pop(name)) for name in ("input_size", "hidden_size")]
-        options = [f"{name}={value!r}" for name, value in config.items() if value != usual[name]]
+        options = [f"{name}={value!r}" for name, value in config.items() if value != defaults[name]]
         return f"{type(self).__name__}({', '.join(sizes + options)})"

@@ -3,11 +3,12 @@
 from typing import TYPE_CHECKING
 
 from .._checks import Array
-from .kinds import GRU, LSTM, RNN
-from .saving import FilePath, file_name, read
+from .._formats.files import FilePath, file_name
+from .._formats.saving import read
+from .recurrent import GRU, LSTM, RNN
 
 if TYPE_CHECKING:
-    from .onnx_graph import Node
+    from .._formats.onnx_graph import Node
 
 _KINDS: dict[str, type[LSTM | GRU | RNN]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
 _ONNX_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
@@ -53,7 +54,7 @@ def load_onnx(path: FilePath) -> dict[str, LSTM | GRU | RNN]:
     """
     path = file_name(path)
     try:
-        from .onnx_graph import read_nodes
+        from .._formats.onnx_graph import read_nodes
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"load_onnx needs the onnx package, as in pip install 'cyops[onnx]': {error}",

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from .._checks import Array, check_matrix, choice, clean, flag, shaped
 from .._lod import Layout, LoDLike, layout_of
-from .._recurrence import Activation
+from .._recurrent.kinds import Activation
 
 
 def activation(name: str, value: Any) -> Activation:

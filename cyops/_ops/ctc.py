@@ -65,7 +65,14 @@ def _ctc(
     loss = np.empty(len(lod), logits.dtype)
     grad = empty(logits.shape, logits.dtype) if with_grad else None
     KERNELS[logits.dtype].ctc_loss(
-        logits, lod.offsets, labels, label_lod.offsets, blank, loss, grad, get_num_threads()
+        logits,
+        offsets=lod.offsets,
+        labels=labels,
+        label_offsets=label_lod.offsets,
+        blank=blank,
+        loss=loss,
+        grad=grad,
+        threads=get_num_threads(),
     )
     again = (loss > _FLOAT32_LOSS) | (lod.lengths / _FLOAT32_STEPS_PER_LOSS > np.maximum(loss, 1))
     if logits.dtype == np.float32 and again.any():
@@ -141,7 +148,7 @@ def ctc_greedy_decode(
     """
     logits, lod, blank = _checked_logits(logits, lod, blank)
     best = np.empty(len(logits), np.int64)
-    KERNELS[logits.dtype].ctc_best_classes(logits, best, get_num_threads())
+    KERNELS[logits.dtype].ctc_best_classes(logits, best, threads=get_num_threads())
     changes = np.ones(len(best) + 1, bool)
     changes[1:-1] = best[1:] != best[:-1]
     changes[lod.offsets] = True

@@ -7,11 +7,12 @@ from numpy.typing import ArrayLike
 
 from .._checks import Array, clean, compute_dtype, flag, shaped
 from .._lod import Layout, LoDLike
-from .._recurrence import TANH, CellWeights, Formula, Stack
+from .._recurrent.kinds import CellWeights, Formula
+from .._recurrent.stack import Stack
 from ._paddle import activation as paddle_activation
 from ._paddle import bias_row, check_hints, fused_inputs, initial_state
 
-_GATE_ORDER = (1, 0, 2)  # Paddle's blocks are update, reset, candidate
+_GATE_ORDER = (1, 0, 2)  # Paddle's gates are update, reset, candidate
 
 
 class FusionGRUGradients(NamedTuple):
@@ -24,13 +25,11 @@ class FusionGRUGradients(NamedTuple):
 
 def _formula(origin_mode: bool, is_reverse: bool, candidate: str, gate: str) -> Formula:
     return Formula(
-        "gru_reset_before",
+        "gru",
         _GATE_ORDER,
-        (
-            paddle_activation("gate_activation", gate),
-            paddle_activation("activation", candidate),
-            TANH,
-        ),
+        gate=paddle_activation("gate_activation", gate),
+        candidate=paddle_activation("activation", candidate),
+        reset_after=False,
         reverse=flag("is_reverse", is_reverse),
         update_keeps_state=flag("origin_mode", origin_mode),
     )
@@ -42,7 +41,7 @@ def _prepare(formula: Formula, lod: LoDLike, **arrays: Any) -> tuple[Stack, Arra
         arrays["x"], lod, arrays["weight_x"], arrays["weight_h"], 3, dtype
     )
     units = len(weight_h)
-    # The buffer holds a (D, 2D) matrix for the gates and then a (D, D) one, not column blocks.
+    # The buffer holds a (H, 2H) matrix for the gates and then a (H, H) one, not columns.
     parts = np.split(weight_h.reshape(-1), [2 * units * units])
     weights = CellWeights(weight_x.T, np.hstack([part.reshape(units, -1) for part in parts]).T)
     if arrays["bias"] is not None:
@@ -67,11 +66,11 @@ def fusion_gru(
     use_seq: bool | None = None,
     use_mkldnn: bool | None = None,
 ) -> Array:
-    """Runs a GRU, reset before the product, over ragged `x` (rows, M) and returns (rows, D).
+    """Runs a GRU, reset before the product, over ragged `x` (rows, M) and returns (rows, H).
 
-    `weight_x` (M, 3D) and `bias` (1, 3D) have blocks for update, reset and candidate. `weight_h` is
-    (D, 3D) in name only: it holds a (D, 2D) matrix for the gates, then a (D, D) one. The update
-    gate weighs the old state if `origin_mode`, else the candidate. `h0` is (sequences, D).
+    `weight_x` (M, 3H) and `bias` (1, 3H) have parts for update, reset and candidate. `weight_h` is
+    (H, 3H) in name only: it holds a (H, 2H) matrix for the gates, then a (H, H) one. The update
+    gate weighs the old state if `origin_mode`, else the candidate. `h0` is (sequences, H).
     `use_seq` and `use_mkldnn` have no effect.
     """
     check_hints(use_seq=use_seq, use_mkldnn=use_mkldnn)

@@ -8,10 +8,11 @@ from numpy.typing import ArrayLike
 from .._arrays import empty
 from .._checks import Array, clean, compute_dtype, flag, shaped
 from .._lod import Layout, LoDLike
-from .._recurrence import CellWeights, Formula, Stack
+from .._recurrent.kinds import CellWeights, Formula
+from .._recurrent.stack import Stack
 from ._paddle import activation, bias_row, check_hints, fused_inputs, initial_state
 
-_GATE_ORDER = (1, 2, 0, 3)  # Paddle's blocks are candidate, input, forget, output
+_GATE_ORDER = (1, 2, 0, 3)  # Paddle's gates are candidate, input, forget, output
 
 
 class FusionLSTMGradients(NamedTuple):
@@ -24,12 +25,14 @@ class FusionLSTMGradients(NamedTuple):
 
 
 def _formula(is_reverse: bool, gate: str, candidate: str, cell: str) -> Formula:
-    activations = (
-        activation("gate_activation", gate),
-        activation("candidate_activation", candidate),
-        activation("cell_activation", cell),
+    return Formula(
+        "lstm",
+        _GATE_ORDER,
+        gate=activation("gate_activation", gate),
+        candidate=activation("candidate_activation", candidate),
+        output=activation("cell_activation", cell),
+        reverse=flag("is_reverse", is_reverse),
     )
-    return Formula("lstm", _GATE_ORDER, activations, reverse=flag("is_reverse", is_reverse))
 
 
 def _prepare(
@@ -79,11 +82,11 @@ def fusion_lstm(
     use_seq: bool | None = None,
     use_mkldnn: bool | None = None,
 ) -> tuple[Array, Array]:
-    """Runs an LSTM over ragged `x` (rows, M) and returns `hidden` and `cell`, each (rows, D).
+    """Runs an LSTM over ragged `x` (rows, M) and returns `hidden` and `cell`, each (rows, H).
 
-    `weight_x` is (M, 4D) and `weight_h` (D, 4D), in blocks for the candidate and the input, forget
-    and output gates. `bias` is (1, 4D), or (1, 7D) with the three gates' peepholes at its end. `h0`
-    and `c0` are (sequences, D). `use_seq` and `use_mkldnn` have no effect.
+    `weight_x` is (M, 4H) and `weight_h` (H, 4H), in parts for the candidate and the input, forget
+    and output gates. `bias` is (1, 4H), or (1, 7H) with the three gates' peepholes at its end. `h0`
+    and `c0` are (sequences, H). `use_seq` and `use_mkldnn` have no effect.
     """
     check_hints(use_seq=use_seq, use_mkldnn=use_mkldnn)
     formula = _formula(is_reverse, gate_activation, candidate_activation, cell_activation)

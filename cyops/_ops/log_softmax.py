@@ -82,7 +82,9 @@ def _run(x: Array, y: Array | None, axis: int, out: Array | None) -> Array:
         if kernels is None:
             kernels = FLOAT32
             storage = FLOAT32.AS_FLOAT16 if dtype == _FLOAT16 else FLOAT32.AS_BFLOAT16
-        kernels.log_softmax(x, y, out, shape, axis % rank, storage, get_num_threads())
+        kernels.log_softmax(
+            x, y, out, shape=shape, axis=axis % rank, storage=storage, threads=get_num_threads()
+        )
     return out
 
 

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from .._arrays import empty
 from .._checks import Array, choice, clean, compute_dtype, flag, integer, shaped
 from .._lod import layout_of
-from .._recurrence import NONLINEARITIES, SIGMOID, TANH, CellWeights, Formula, Stack
+from .._recurrent.kinds import NONLINEARITIES, CellWeights, Formula
+from .._recurrent.stack import Stack
 
 
 class RNNGradients(NamedTuple):
@@ -71,7 +72,7 @@ class _Network:
         flat = clean("flatten_weights", arrays["flatten_weights"], self.dtype)
         self.stack = Stack(
             [
-                Formula("elman", (0,), (SIGMOID, activation, TANH), reverse=reverse)
+                Formula("elman", (0,), candidate=activation, reverse=reverse)
                 for reverse in (False, True)[: self.directions]
             ],
             _split_weights(flat, inputs, units, layers, self.directions, flag("bias", bias)),

@@ -1,6 +1,6 @@
 """Row (lookahead) convolution: each feature is mixed with its own next few rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -56,6 +56,23 @@ def _target(out: Array | None, x: Array, layout: Layout, accumulate: bool) -> Ar
     return out
 
 
+def _is_ready(x: Any, lod: Any, weight: Any) -> bool:
+    """Whether this is a ragged call that the kernel can take as it is."""
+    if type(x) is not np.ndarray or type(weight) is not np.ndarray or type(lod) is not LoD:
+        return False
+    dtype = x.dtype
+    if dtype is not weight.dtype or dtype not in KERNELS:
+        return False
+    are_clean = x.flags.carray and weight.flags.carray
+    return are_clean and weight.ndim == 2 and x.shape == (lod._rows, weight.shape[1])
+
+
+def _run_ready(x: Any, lod: Any, weight: Any) -> Array:
+    y = empty(x.shape, x.dtype)
+    KERNELS[x.dtype].row_conv(x, lod._layout, weight, y, threads=get_num_threads())
+    return y
+
+
 def row_conv(
     x: ArrayLike,
     lod: LoDLike,
@@ -76,29 +93,17 @@ def row_conv(
 
     A sequence's result has the same bits in any batch and on any number of threads.
     """
-    if (  # The usual call, checked at a glance: the steps below would double a small one's time.
-        out is None
-        and accumulate is batch_first is False
-        and type(lod) is LoD
-        and type(x) is np.ndarray
-        and type(weight) is np.ndarray
-        and (dtype := x.dtype) is weight.dtype
-        and (kernels := KERNELS.get(dtype))
-        and x.flags.carray
-        and weight.flags.carray
-        and weight.ndim == 2
-        and (shape := x.shape) == (lod._rows, weight.shape[1])
-    ):
-        out = empty(shape, dtype)
-        kernels.row_conv(x, lod._layout, weight, out, False, get_num_threads())
-        return out
+    if out is None and accumulate is False and batch_first is False and _is_ready(x, lod, weight):
+        return _run_ready(x, lod, weight)  # the checks below would double a small call's time
     dtype = compute_dtype(x=x, weight=weight)
     rows, layout, taps = _checked(x, lod, weight, batch_first, dtype)
     accumulate = _adds(accumulate, out)
     if out is not None:
         _check_out("out", out, rows, x=x, weight=weight)
     out = _target(out, rows, layout, accumulate)
-    KERNELS[dtype].row_conv(rows, layout, taps, out, accumulate, get_num_threads())
+    KERNELS[dtype].row_conv(
+        rows, layout, taps, out, add_result=accumulate, threads=get_num_threads()
+    )
     return out
 
 
@@ -143,6 +148,14 @@ def row_conv_grad(
     grad_weight = empty(taps.shape, dtype) if out_weight is None else out_weight
     add_x, add_weight = accumulate and out_x is not None, accumulate and out_weight is not None
     KERNELS[dtype].row_conv(
-        signal, layout, taps, grad_x, add_x, get_num_threads(), 0, rows, grad_weight, add_weight
+        signal,
+        layout,
+        taps,
+        grad_x,
+        add_result=add_x,
+        x=rows,
+        grad_weight=grad_weight,
+        add_grad_weight=add_weight,
+        threads=get_num_threads(),
     )
     return RowConvGradients(grad_x, grad_weight)

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._checks import whole_numbers
-from .._layers.spec import make_spec
 from .._lod import Layout, layout_of
-from .._recurrence import Formula
+from .._recurrent.kinds import Formula
+from .._recurrent.spec import make_spec
 from ._recurrence import Plan, run
 from ._tensors import checked
 
@@ -29,12 +29,14 @@ def _architecture(
     mode: str, inputs: int, units: int, layers: int, both_ways: bool, bias: bool, projection: int
 ) -> _Architecture:
     kind, _, nonlinearity = mode.partition("_")  # "LSTM", "GRU", "RNN_TANH" or "RNN_RELU"
+    options: dict[str, Any] = {"nonlinearity": nonlinearity} if nonlinearity else {}
+    if projection:
+        options["proj_size"] = projection
     spec = make_spec(
-        kind, inputs, units, layers, bidirectional=bool(both_ways), bias=bias,
-        proj_size=projection, nonlinearity=nonlinearity or "tanh",
-    )  # fmt: skip
-    state_sizes = (spec.output_size, units) if kind == "LSTM" else (units,)
-    return _Architecture(spec.formulas(), [*spec.cell_shapes(0)], spec.weight_shapes(), state_sizes)
+        kind, inputs, units, layers, bidirectional=bool(both_ways), bias=bias, **options
+    )
+    fields = list(spec.cell_shapes(0))
+    return _Architecture(spec.formulas(), fields, spec.weight_shapes(), spec.state_sizes)
 
 
 def _packed_layout(packed: PackedSequence) -> Layout:

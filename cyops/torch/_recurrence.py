@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._checks import Array
 from .._lod import Layout
-from .._recurrence import CellWeights, Formula, Stack, Tape
+from .._recurrent.kinds import CellWeights, Formula
+from .._recurrent.stack import Stack, Tape
 from ._tensors import as_array, as_gradients, as_tensors
 
 

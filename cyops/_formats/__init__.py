@@ -1,0 +1,1 @@
+"""Saved files, and the weights of PyTorch, ONNX and Keras. Nothing here knows a layer class."""

@@ -1,0 +1,26 @@
+# Vectors, rows, activations, threads and memory. Nothing here knows a layer or an operator.
+#
+# Offers: everything.
+# May use: nothing.
+#
+# memory.pyx, results.pyx and team.pyx serve the whole process, so host.pyx compiles them, once.
+
+cimport cython  # no-cython-lint
+from libc.math cimport INFINITY  # no-cython-lint
+from libc.stdint cimport *
+from libc.string cimport memcpy, memset  # no-cython-lint: the other files use these
+
+from cyops._kernels.base.arrays cimport *
+from cyops._kernels.base.barrier cimport *
+from cyops._kernels.base.elementary cimport *
+from cyops._kernels.base.ranges cimport *
+from cyops._kernels.base.rows cimport *
+from cyops._kernels.base.system cimport *
+from cyops._kernels.base.vector cimport *
+from cyops._kernels.base.view cimport *
+from cyops._kernels.host cimport *
+
+include "activations.pyx"
+include "peak.pyx"
+
+VECTOR_BITS = LANES * REAL_BITS

@@ -1,0 +1,54 @@
+/* What the kernels need of the operating system, and of the CPU apart from its vectors. */
+#pragma once
+#include <sched.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
+#define CACHE_LINE 64
+
+/* malloc, on huge pages as far as they fit. They fault in faster and spread evenly over a cache. */
+static inline void *allocate_large(size_t size) {
+    const size_t huge = 2 << 20;
+    void *start;
+    if (posix_memalign(&start, size < huge ? CACHE_LINE : huge, size) != 0) return NULL;
+#ifdef MADV_HUGEPAGE
+    if (size >= huge) madvise(start, size & -huge, MADV_HUGEPAGE);
+#endif
+    return start;
+}
+
+/* Subnormals are a hundred times slower on many CPUs. A thread enters the kernels' own mode (flush
+ * them, round to nearest, no traps) and hands back the caller's mode and flags when it leaves. */
+#if defined(__SSE2__)
+#define KERNEL_FLOAT_MODE 0x9fc0
+static inline uint64_t get_float_mode(void) { return _mm_getcsr(); }
+static inline void set_float_mode(uint64_t mode) { _mm_setcsr(mode); }
+#elif defined(__aarch64__)
+#define KERNEL_FLOAT_MODE (1 << 24)
+static inline uint64_t get_float_mode(void) {
+    uint64_t control, flags;
+    __asm__ volatile("mrs %0, fpcr\n\tmrs %1, fpsr" : "=r"(control), "=r"(flags));
+    return flags << 32 | control;
+}
+static inline void set_float_mode(uint64_t mode) {
+    uint64_t control = (uint32_t)mode, flags = mode >> 32;
+    __asm__ volatile("msr fpcr, %0\n\tmsr fpsr, %1" ::"r"(control), "r"(flags) : "memory");
+}
+#else
+#define KERNEL_FLOAT_MODE 0
+static inline uint64_t get_float_mode(void) { return 0; }
+static inline void set_float_mode(uint64_t mode) { (void)mode; }
+#endif
+
+/* Tells the core that this thread is only waiting. */
+static inline void relax(void) {
+#if defined(__SSE2__)
+    _mm_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}

@@ -1,0 +1,81 @@
+# simd.h as Cython sees it: `vec` poses as a number, so that + - * / act on whole vectors.
+
+cdef extern from "base/simd.h" nogil:
+    ctypedef double real  # float or double
+    ctypedef double vec   # LANES reals
+
+    enum:
+        LANES
+        REGISTERS
+        VECTOR_FILLS_LINE
+        TALLEST_COLUMN
+        REAL_BITS
+        EXPONENT_BIAS
+    const real ROUNDER
+
+    vec splat(real x)
+    vec lane_numbers()
+    real first_lane(vec v)
+    vec load(const real* source)
+    void store(real* target, vec v)
+    vec load_part(const real* source, Py_ssize_t count, vec fill)
+    void store_part(real* target, Py_ssize_t count, vec v)
+    void prefetch(const real* address)
+    void prefetch_to_l2(const real* address)
+    real* step_row(real** row, Py_ssize_t stride)
+    Py_ssize_t held_offset(Py_ssize_t offset)
+    Py_ssize_t held_row_offset(const Py_ssize_t* offsets, int i, int count, Py_ssize_t stride)
+    vec load_once(const real* source)
+    vec in_register(vec v)
+    vec if_less(vec a, vec b, vec yes, vec no)
+    vec madd(vec a, vec b, vec c)
+    vec vmin(vec a, vec b)
+    vec vmax(vec a, vec b)
+    vec zip_low(vec a, vec b)
+    vec zip_high(vec a, vec b)
+    vec previous_lanes(vec low, vec v)
+    vec next_lanes(vec v, vec high)
+    vec sum_lanes(vec v)
+    vec max_lanes(vec v)
+    vec power_of_two(vec rounded)
+    vec exponent_of(vec v)
+
+
+cdef inline Py_ssize_t whole_vectors(Py_ssize_t count) noexcept nogil:
+    """`count` reals, rounded up."""
+    return (count + LANES - 1) // LANES * LANES
+
+
+cdef inline vec load_up_to(const real* source, Py_ssize_t left, real fill) noexcept nogil:
+    """A vector from a row that has `left` reals to go."""
+    return load(source) if left >= LANES else load_part(source, left, splat(fill))
+
+
+cdef inline void store_up_to(real* target, Py_ssize_t left, vec v) noexcept nogil:
+    if left >= LANES:
+        store(target, v)
+    else:
+        store_part(target, left, v)
+
+
+cdef inline void copy_reals(real* target, const real* source, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i = 0
+    while i + LANES <= count:
+        store(target + i, load(source + i))
+        i += LANES
+    if i < count:
+        store_part(target + i, count - i, load_part(source + i, count - i, splat(0)))
+
+
+cdef inline void transpose(vec* square) noexcept nogil:
+    """Transposes LANES vectors in registers, by log2(LANES) perfect shuffles."""
+    cdef vec zipped[LANES]
+    cdef int i
+    cdef int width = 1
+    while width < LANES:
+        for i in range(LANES // 2):
+            zipped[2 * i] = zip_low(square[i], square[i + LANES // 2])
+            zipped[2 * i + 1] = zip_high(square[i], square[i + LANES // 2])
+        for i in range(LANES):
+            square[i] = zipped[i]
+        width *= 2

@@ -1,0 +1,12 @@
+# The one matrix product, and the packed matrices that it multiplies by.
+#
+# Offers: PackedMatrix, take_matrix, set_row, Product, gemm, multiply, TILE_ROWS, Weights,
+#     describe_weights, place_weights, pack_weights, take_transposed, pack_transposed, strips_of,
+#     source_rows, all_zero.
+# May use: base.
+
+include "packed.pyx"
+include "float_tile.pyx"
+include "product.pyx"
+include "weights.pyx"
+include "bare_product.pyx"

@@ -1,0 +1,136 @@
+# A caller's weights on their way into a packed matrix. Gate orders and memory layouts end here.
+#
+# Packed outputs run block by block, and gate by gate within a block, so all that a unit needs lies
+# together and threads can share a matrix by blocks. The last block is filled out with zeros.
+
+cdef struct Weights:
+    # The caller's (outputs, depth) array; gate g owns `units` rows from gate_rows[g].
+    const real* source
+    Py_ssize_t output_stride
+    Py_ssize_t depth_stride
+    Py_ssize_t gate_rows[4]
+    int gates  # 0 for no weights at all
+    Py_ssize_t units
+    Py_ssize_t depth
+    PackedMatrix packed  # for outputs = inputs @ source.T
+    Rows bias            # one packed row; NULL data for none
+
+
+cdef Weights describe_weights(const real[:, :] source, Py_ssize_t units, tuple gate_order):
+    """`source` is in C or Fortran order. `gate_order` says where it has each gate."""
+    cdef Weights weights
+    cdef int gate
+    memset(&weights, 0, sizeof(Weights))
+    weights.source = &source[0, 0]
+    weights.output_stride = source.strides[0] // <Py_ssize_t>sizeof(real)
+    weights.depth_stride = source.strides[1] // <Py_ssize_t>sizeof(real)
+    weights.gates = len(gate_order)
+    weights.units = units
+    weights.depth = source.shape[1]
+    assert weights.gates <= 4 and (max(gate_order) + 1) * units <= source.shape[0]
+    assert weights.output_stride == 1 or weights.depth_stride == 1 or weights.depth <= 1
+    for gate in range(weights.gates):
+        weights.gate_rows[gate] = gate_order[gate] * units
+    return weights
+
+
+cdef void place_weights(Weights* weights, Arena* arena, bint biased) noexcept:
+    cdef Py_ssize_t strip_count = weights.gates * ceil_div(weights.units, LANES)
+    weights.packed = take_matrix(arena, strip_count, weights.depth)
+    if biased and strip_count:
+        weights.bias.data = take_rows(arena, 1, strip_count * LANES).data
+
+
+cdef inline Range strips_of(const Weights* weights, Range blocks) noexcept nogil:
+    return Range(blocks.start * weights.gates, blocks.stop * weights.gates)
+
+
+cdef inline Range source_rows(const Weights* weights, Py_ssize_t strip) noexcept nogil:
+    """The rows of the source that a strip's lanes hold."""
+    cdef Py_ssize_t unit = strip // weights.gates * LANES
+    cdef Py_ssize_t first = weights.gate_rows[strip % weights.gates] + unit
+    return Range(first, first + min(<Py_ssize_t>LANES, weights.units - unit))
+
+
+cdef bint products_vanish(const real* values, Py_ssize_t count, real factor) noexcept nogil:
+    cdef vec most = splat(0)
+    cdef vec product
+    cdef Py_ssize_t i
+    for i in range(ceil_div(count, LANES)):
+        product = splat(factor) * load_up_to(values + i * LANES, count - i * LANES, 0)
+        most = most + vmax(-product, product)
+    return first_lane(sum_lanes(most)) == 0
+
+
+cdef inline bint all_zero(const real* values, Py_ssize_t count) noexcept nogil:
+    return products_vanish(values, count, 1)
+
+
+cdef inline bint all_finite(const real* values, Py_ssize_t count) noexcept nogil:
+    return products_vanish(values, count, 0)
+
+
+cdef struct PackJob:
+    const Weights* weights
+    const real* biases[2]  # laid out like the source's rows, to be summed; either may be NULL
+    bint checks_values
+    atomic_llong infinite_strips
+
+
+cdef void pack_strip(void* given, Py_ssize_t strip, int _thread) noexcept nogil:
+    cdef PackJob* job = <PackJob*>given
+    cdef const Weights* weights = job.weights
+    cdef Range rows = source_rows(weights, strip)
+    cdef Py_ssize_t lanes = rows.stop - rows.start
+    cdef real* packed = row_at(weights.packed.strips, strip)
+    fill_strip(
+        packed, weights.source + rows.start * weights.output_stride, lanes, weights.output_stride,
+        weights.depth, weights.depth_stride,
+    )
+    if job.checks_values and not all_finite(packed, weights.depth * LANES):
+        atomic_fetch_add(&job.infinite_strips, 1)
+    cdef vec bias = splat(0)
+    cdef int index
+    if weights.bias.data != NULL:
+        for index in range(2):
+            if job.biases[index] != NULL:
+                bias = bias + load_up_to(job.biases[index] + rows.start, lanes, 0)
+        store(weights.bias.data + strip * LANES, bias)
+
+
+cdef bint pack_weights(
+    const Weights* weights, const real* bias, const real* other_bias, bint checks_values,
+    int threads,
+) noexcept nogil:
+    """Fills what `place_weights` laid out. Returns whether it has found all the weights finite."""
+    cdef PackJob job = PackJob(weights, [bias, other_bias], checks_values, 0)
+    cdef Py_ssize_t strips = weights.packed.strip_count
+    run_tasks(pack_strip, &job, strips, useful_threads(threads, 16.0 * strips * weights.depth))
+    return checks_values and atomic_load(&job.infinite_strips) == 0
+
+
+cdef inline PackedMatrix take_transposed(Arena* arena, const Weights* weights) noexcept nogil:
+    """An unfilled matrix for the backward product, packed outputs @ source."""
+    return take_matrix(arena, ceil_div(weights.depth, LANES), weights.packed.strip_count * LANES)
+
+
+cdef void pack_transposed(
+    const Weights* weights, const PackedMatrix* target, Range strips
+) noexcept nogil:
+    """Fills some strips of what `take_transposed` laid out."""
+    cdef Py_ssize_t output_strip, strip, count
+    cdef Range rows
+    cdef real* square
+    for output_strip in range(weights.packed.strip_count):
+        rows = source_rows(weights, output_strip)
+        for strip in range(strips.start, strips.stop):
+            square = row_at(target.strips, strip) + output_strip * LANES * LANES
+            fill_strip(
+                square,
+                weights.source + rows.start * weights.output_stride
+                + strip * LANES * weights.depth_stride,
+                min(<Py_ssize_t>LANES, weights.depth - strip * LANES), weights.depth_stride,
+                rows.stop - rows.start, weights.output_stride,
+            )
+            for count in range(rows.stop - rows.start, LANES):
+                store(square + count * LANES, splat(0))

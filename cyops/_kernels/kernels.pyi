@@ -1,0 +1,127 @@
+# What Python may call in a kernel module. Unless it is said otherwise, an array is C-contiguous,
+# aligned, of the module's dtype and only read. `threads` is the most that a call may use.
+
+from typing import Any, Protocol
+
+from .._checks import Array
+from .._lod import Indices, Layout
+from .._recurrent.kinds import CellWeights, Formula
+from .host import Buffer
+
+class PackedCell:
+    """Immutable. The backward pass reads `weights`, whose matrices may be in Fortran order."""
+
+    def __init__(self, formula: Formula, weights: CellWeights, *, threads: int) -> None: ...
+
+class Schedule:
+    """A layout's sequences in working order. Sequence n has its state in row n, or `slots[n]`."""
+
+    has_padding: bool
+    rows: int
+    def __init__(self, layout: Layout, slots: Indices | None = None) -> None: ...
+
+class Kernels(Protocol):
+    VECTOR_BITS: int
+    AS_REAL: int
+    AS_FLOAT16: int
+    AS_BFLOAT16: int
+
+    def run_forward(
+        self,
+        cells: tuple[PackedCell, ...],  # one for each direction
+        schedule: Schedule,
+        *,
+        x: Array,  # (..., inputs)
+        y: Array,  # (..., directions * outputs): written, but not its padding; one way, it may be x
+        h: Array,  # (cells, slots, outputs): updated in place
+        c: Array | None,  # (cells, slots, units): likewise
+        trace: Array | None,  # (cells, rows, units): gets c at every step, or else h
+        first_cell: int,  # where this layer's part of those three starts
+        training: bool,
+        threads: int,
+    ) -> Buffer | None:
+        """Runs one layer, and returns its tape if `training`."""
+
+    def run_backward(
+        self,
+        cells: tuple[PackedCell, ...],
+        schedule: Schedule,
+        tape: Buffer | None,
+        *,
+        x: Array,
+        dy: Array | None,
+        dtrace: Array | None,
+        dh: Array,  # of the final state, replaced by that of the initial one
+        dc: Array | None,  # likewise
+        first_cell: int,
+        dx: list[Array | None],  # written, for each direction
+        # For each direction, by the fields of `CellWeights`. Matrices have rows of `padded_width`
+        # and are written; vectors are added to.
+        dweights: list[list[Array | None]],
+        threads: int,
+    ) -> None:
+        """The gradients of `run_forward`, in its shapes. None leaves one out."""
+
+    def padded_width(self, width: int) -> int: ...
+    def elman_tape(
+        self,
+        cells: tuple[PackedCell, ...],
+        schedule: Schedule,
+        *,
+        h: Array,
+        trace: Array,
+        first_cell: int,
+    ) -> Buffer:
+        """The tape of an Elman layer with a direct activation, from its initial h and its trace."""
+
+    def add_into(self, total: Array, term: Array, *, threads: int) -> None: ...
+    def row_conv(
+        self,
+        signal: Array,
+        layout: Layout,
+        weight: Array,
+        result: Array,  # written, or added to
+        *,
+        threads: int,
+        add_result: bool = False,
+        held: int = 0,
+        x: Array | None = None,
+        grad_weight: Array | None = None,  # written, or added to
+        add_grad_weight: bool = False,
+    ) -> None: ...
+    def log_softmax(
+        self,
+        x: Array,
+        y: Array | None,
+        out: Array,  # written; may be x or y
+        *,
+        shape: tuple[int, ...],
+        axis: int,
+        storage: int,  # of all three: AS_REAL, AS_FLOAT16 or AS_BFLOAT16
+        threads: int,
+    ) -> None: ...
+    def round_to_bfloat16(self, floats: Array, out: Array) -> None: ...
+    def ctc_loss(
+        self,
+        logits: Array,
+        *,
+        offsets: Indices,
+        labels: Indices,
+        label_offsets: Indices,
+        blank: int,
+        loss: Array,  # written
+        grad: Array | None,  # written
+        threads: int,
+    ) -> None: ...
+    def ctc_best_classes(self, logits: Array, best: Indices, *, threads: int) -> None: ...
+
+    # For the tests and the benchmark.
+    def assign(self, work: dict[str, float], thread: int, threads: int) -> dict[str, Any]: ...
+    def bare_product(
+        self, a: Array, weight: Array, c: Array, *, first_strip: int, backwards: bool
+    ) -> None: ...
+    def fma_loop(self, repeats: int, factor: float = 0.5) -> int: ...
+
+    # Last, since from here on these names no longer mean the types.
+    PackedCell: type[PackedCell]
+    Schedule: type[Schedule]

@@ -1,0 +1,13 @@
+# The operators that carry no state from row to row.
+#
+# Offers: nothing. Python calls it.
+# May use: base, gemm.
+
+include "row_conv_tiles.pyx"
+include "row_conv.pyx"
+include "half.pyx"
+include "softmax_sums.pyx"
+include "log_softmax.pyx"
+include "ctc_lattice.pyx"
+include "ctc.pyx"
+include "ctc_decode.pyx"

@@ -1,0 +1,329 @@
+# Row convolution and its gradients, each as a correlation down the columns of a sequence:
+#
+#     result         signal                    taps
+#     out            x                         weight
+#     grad_x         grad_out, last row first  weight
+#     grad_weight    grad_out, last row first  x, last row first
+#
+# A task takes a band of the batch's rows by a panel of its columns. The band falls into chunks,
+# each within one sequence, and a chunk into sweeps: rows that cross the panel together. Rows are
+# read where they lie or, when the cache would serve them badly there, from copies.
+
+cdef enum:
+    CONV_SHORT = 8           # a context up to this leaves the time to the memory
+    CONV_LONG = 32           # one above this has enough arithmetic to hide its prefetches
+    CONV_WIDE = 256          # columns from which a few rows at a time make a worthwhile sweep
+    CONV_WINDOW = 192 << 10  # bytes of a panel's weights and of the rows that one sweep uses
+    CONV_NEAR = 1 << 20      # bytes of an array that may stay in a core's own cache
+    CONV_LARGE = 6 << 20     # bytes of an array that is unlikely to stay in any cache
+    CONV_MOVE = 16           # multiply-adds that cost as much as moving a vector to memory and back
+    CONV_FEW = 5             # rows in the shortest tile
+    CONV_BAND = 80           # rows that a band needs, beyond its context, to be worth a task
+    CONV_SUMMED = 2048       # rows of grad_weight's sum that one band takes, for its accuracy
+    CONV_BANDS = 16          # the most that narrow rows get, to occupy threads
+    CONV_COLUMNS = 4096      # in all of those bands together
+    CONV_SAME_SET = 2048     # bytes between rows that fall into one or two sets of the first cache
+
+cdef struct ConvBand:
+    Py_ssize_t sequence  # where it begins
+    Py_ssize_t step
+    Py_ssize_t rows
+
+cdef struct ConvScratch:
+    Rows weight  # (context, panel)
+    Rows signal  # (chunk + context, panel)
+    Rows x       # (chunk, panel)
+
+cdef struct ConvJob:
+    real* signal
+    real* x               # NULL in the forward pass
+    bint backward
+    real* result
+    Py_ssize_t size       # reals in `signal`, and in `x`
+    Rows weight           # (context, width)
+    Rows grad_weight
+    Rows partial          # (bands * context, width): each band's share of grad_weight
+    bint add_result, add_grad_weight
+    const int64_t* lengths
+    const int64_t* starts
+    Py_ssize_t stride     # reals from one step to the next
+    Py_ssize_t width, context
+    Py_ssize_t band_count, panels
+    Py_ssize_t panel      # columns, in whole vectors
+    Py_ssize_t chunk      # rows
+    Py_ssize_t sweep      # rows
+    bint copies, prefetches, is_large
+    ConvBand* bands
+    ConvScratch* scratch  # one for each thread
+
+cdef struct ConvChunk:  # in the order of the correlation
+    Rows signal   # (rows, columns): it looks ahead of the results
+    Rows x        # (results, columns)
+    Rows result   # (results, columns)
+    Rows partial  # (context, columns)
+    Py_ssize_t rows, results, columns
+    bint copies
+
+
+cdef inline void conv_copy(Rows target, Rows source, Range rows, Py_ssize_t columns) noexcept nogil:
+    """Fills out the last vector of each row with zeros."""
+    cdef Range vectors = Range(0, ceil_div(columns, LANES))
+    cdef Py_ssize_t row
+    for row in range(rows.start, rows.stop):
+        load_blocks(row_at(target, row), row_at(source, row), vectors, columns)
+
+
+cdef inline void conv_look_ahead(
+    const ConvJob* job, const ConvChunk* chunk, Py_ssize_t* ahead
+) noexcept nogil:
+    """Going backward, a chunk's rows fall but chunks rise: short ones look to the next chunk."""
+    cdef Py_ssize_t distance = job.sweep * chunk.result.stride
+    cdef const real* newest = row_at(chunk.signal, job.context - 1)
+    if job.backward and job.context <= CONV_SHORT:
+        distance = job.chunk * job.stride
+        newest = chunk.signal.data
+    ahead[0] = newest - chunk.result.data + distance
+    ahead[1] = job.x - job.result + distance if job.backward else distance
+
+
+cdef inline void conv_apply_weight(
+    const ConvJob* job, const ConvChunk* chunk, const ConvScratch* scratch
+) noexcept nogil:
+    """Writes the chunk's results. Copies are made just before use, while the next sweep loads."""
+    cdef Correlation sums
+    cdef Range sweep = Range(0, 0), fresh = Range(0, 0)
+    sums.taps = scratch.weight
+    sums.count = job.context
+    sums.columns = chunk.columns
+    sums.add = job.add_result
+    sums.prefetches = job.prefetches
+    conv_look_ahead(job, chunk, sums.ahead)
+    while sweep.stop < chunk.results:
+        sweep = Range(sweep.stop, min(sweep.stop + job.sweep, chunk.results))
+        fresh = Range(fresh.stop, min(sweep.stop + job.context - 1, chunk.rows))
+        if chunk.copies:
+            conv_copy(scratch.signal, chunk.signal, fresh, chunk.columns)
+            if job.backward:
+                conv_copy(scratch.x, chunk.x, sweep, chunk.columns)
+        sums.result = rows_from(chunk.result, sweep.start, 1)
+        sums.results = sweep.stop - sweep.start
+        sums.signal = rows_from(scratch.signal if chunk.copies else chunk.signal, sweep.start, 1)
+        sums.rows = fresh.stop - sweep.start
+        correlate(&sums)
+
+
+cdef inline void conv_add_to_partial(
+    const ConvJob* job, const ConvChunk* chunk, const ConvScratch* scratch
+) noexcept nogil:
+    """Follows `conv_apply_weight`, whose copies it uses."""
+    cdef Correlation sums
+    sums.result = chunk.partial
+    sums.results = min(job.context, chunk.rows)
+    sums.taps = scratch.x if chunk.copies else chunk.x
+    sums.count = chunk.results
+    sums.signal = scratch.signal if chunk.copies else chunk.signal
+    sums.rows = chunk.rows
+    sums.columns = chunk.columns
+    sums.add = True
+    sums.prefetches = False
+    correlate(&sums)
+
+
+cdef inline bint conv_is_plain(const ConvJob* job, const ConvChunk* chunk) noexcept nogil:
+    return (
+        2 <= job.context <= CONV_TAPS and chunk.results == CONV_FEW
+        and chunk.rows == CONV_FEW - 1 + job.context
+        and not (chunk.copies or job.add_result or job.prefetches)
+    )
+
+
+cdef inline void conv_plain_chunk(
+    const ConvJob* job, const ConvChunk* chunk, const ConvScratch* scratch
+) noexcept nogil:
+    """Both of the above in one pass, with the same sums."""
+    cdef Correlation sums
+    sums.result = chunk.result
+    sums.taps = scratch.weight
+    sums.signal = chunk.signal
+    sums.count = job.context
+    sums.columns = chunk.columns
+    correlate_plain(&sums, chunk.x, chunk.partial)
+
+
+cdef void conv_task(void* shared, Py_ssize_t index, int thread) noexcept nogil:
+    cdef const ConvJob* job = <ConvJob*>shared
+    cdef const ConvScratch* scratch = job.scratch + thread
+    cdef ConvBand band = job.bands[index // job.panels]
+    cdef Range panel = piece(job.width, job.panel, index % job.panels)
+    cdef Py_ssize_t stride = -job.stride if job.backward else job.stride
+    cdef Py_ssize_t left, first, at, highest, k
+    cdef ConvChunk chunk
+    chunk.columns = panel.stop - panel.start
+    chunk.x = chunk.partial = Rows(NULL, 0)
+    conv_copy(
+        scratch.weight, columns_from(job.weight, panel.start), Range(0, job.context), chunk.columns
+    )
+    if job.backward:
+        chunk.partial = rows_from(job.partial, index // job.panels * job.context, 1)
+        chunk.partial.data += panel.start
+        for k in range(job.context):
+            memset(row_at(chunk.partial, k), 0, chunk.columns * sizeof(real))
+    while band.rows > 0:
+        left = job.lengths[band.sequence] - band.step
+        if left == 0:
+            band.sequence += 1
+            band.step = 0
+            continue
+        chunk.results = min(job.chunk, left, band.rows)
+        first = band.step + chunk.results - 1 if job.backward else band.step
+        chunk.rows = min(chunk.results + job.context - 1, first + 1 if job.backward else left)
+        at = job.starts[band.sequence] * job.width + panel.start + first * job.stride
+        chunk.signal = Rows(job.signal + at, stride)
+        chunk.result = Rows(job.result + at, stride)
+        if job.backward:
+            chunk.x = Rows(job.x + at, stride)
+        # In place, a row's last vector may reach into the next row, but not out of the array.
+        highest = max(at, at + (chunk.rows - 1) * stride)
+        chunk.copies = job.copies or highest + ceil_div(chunk.columns, LANES) * LANES > job.size
+        if conv_is_plain(job, &chunk):
+            conv_plain_chunk(job, &chunk, scratch)
+        else:
+            conv_apply_weight(job, &chunk, scratch)
+            if job.backward:
+                conv_add_to_partial(job, &chunk, scratch)
+        band.step += chunk.results
+        band.rows -= chunk.results
+
+
+cdef void conv_own_tasks(void* shared, int thread, int threads) noexcept nogil:
+    """The same rows on every call, so that a core finds them in its own cache."""
+    cdef const ConvJob* job = <ConvJob*>shared
+    cdef Range tasks = share(job.band_count * job.panels, thread, threads)
+    cdef Py_ssize_t index
+    for index in range(tasks.start, tasks.stop):
+        conv_task(shared, index, thread)
+
+
+cdef void conv_sum_bands(void* shared, Py_ssize_t k, int thread) noexcept nogil:
+    """Finishes row `k` of grad_weight, adding the bands in order."""
+    cdef const ConvJob* job = <ConvJob*>shared
+    cdef Rows shares = rows_from(job.partial, k, job.context)
+    cdef real* target = row_at(job.grad_weight, k)
+    cdef Py_ssize_t i, band, left
+    cdef vec total
+    for i from 0 <= i < job.width by LANES:
+        left = job.width - i
+        total = load_up_to(shares.data + i, left, 0)
+        for band in range(1, job.band_count):
+            total = total + load_up_to(row_at(shares, band) + i, left, 0)
+        if job.add_grad_weight:
+            total = load_up_to(target + i, left, 0) + total
+        store_up_to(target + i, left, total)
+
+
+cdef int conv_plan(ConvJob* job, Py_ssize_t rows, int threads) noexcept nogil:
+    """Divides the work and returns the threads to use."""
+    cdef Py_ssize_t context = job.context, strips = ceil_div(job.width, LANES)
+    cdef double work = <double>rows * strips * (context + CONV_MOVE)
+    threads = useful_threads(threads, 2 * work if job.backward else work)
+
+    # Chunks and bands fix the order of grad_weight's sum, so only the sizes may decide them there.
+    # Narrow rows need bands to occupy threads, and long batches need them to keep the sum accurate.
+    cdef bint wide = job.width >= CONV_WIDE
+    if wide and context <= CONV_SHORT:  # few rows at a time, which the hardware can follow
+        job.chunk = CONV_FEW if context <= CONV_TAPS else 2 * CONV_FEW
+        job.sweep = CONV_FEW
+    else:  # four times the context, as each chunk reads that many rows again, within 4 to 20 tiles
+        job.chunk = CONV_TILE * min(max(4, 4 * context // CONV_TILE), 20)
+        job.sweep = CONV_TILE if wide else job.chunk
+    job.chunk = min(job.chunk, rows)
+    cdef Py_ssize_t bands = threads
+    if job.backward:
+        bands = min(CONV_COLUMNS // job.width, <Py_ssize_t>CONV_BANDS)
+    job.band_count = max(1, min(bands, rows // (CONV_BAND + context)))
+    if job.backward:
+        job.band_count = max(job.band_count, rows // (CONV_SUMMED + 16 * context))
+
+    cdef Py_ssize_t window_rows = 2 * (context + CONV_TILE)
+    cdef Py_ssize_t panels = max(
+        ceil_div(strips * window_rows * sizeof(vec), CONV_WINDOW), ceil_div(threads, job.band_count)
+    )
+    job.panel = ceil_div(strips, panels) * LANES
+    job.panels = ceil_div(job.width, job.panel)
+
+    job.copies = context > CONV_SHORT and job.stride * sizeof(real) % CONV_SAME_SET == 0
+    cdef size_t size = rows * job.width * sizeof(real)
+    job.is_large = size > CONV_LARGE
+    job.prefetches = job.is_large or (context > CONV_LONG and wide and size > CONV_NEAR)
+    return min(threads, job.band_count * job.panels)
+
+
+cdef void conv_cut_bands(ConvJob* job, Py_ssize_t rows) noexcept nogil:
+    cdef Py_ssize_t band, sequence = 0, before = 0
+    cdef Range part
+    for band in range(job.band_count):
+        part = share(rows, band, job.band_count)
+        while before < part.start and before + job.lengths[sequence] <= part.start:
+            before += job.lengths[sequence]
+            sequence += 1
+        job.bands[band] = ConvBand(sequence, part.start - before, part.stop - part.start)
+
+
+cdef size_t conv_place(ConvJob* job, int threads, char* memory) noexcept nogil:
+    """Lays out the workspace and returns its end, which without `memory` is its size."""
+    cdef Arena arena = Arena(<uintptr_t>memory)
+    cdef ConvScratch scratch
+    cdef int thread
+    job.bands = <ConvBand*>take_bytes(&arena, job.band_count * sizeof(ConvBand))
+    job.scratch = <ConvScratch*>take_bytes(&arena, threads * sizeof(ConvScratch))
+    job.partial = take_rows(&arena, job.band_count * job.context if job.backward else 0, job.width)
+    for thread in range(threads):
+        scratch.weight = take_rows(&arena, job.context, job.panel)
+        scratch.signal = take_rows(&arena, job.chunk + job.context, job.panel)
+        scratch.x = take_rows(&arena, job.chunk if job.backward else 0, job.panel)
+        if memory:
+            job.scratch[thread] = scratch
+    return arena.next
+
+
+def row_conv(
+    signal, layout, weight, result, *, int threads, bint add_result=False,
+    Py_ssize_t held=0, x=None, grad_weight=None, bint add_grad_weight=False,
+):
+    """The forward pass, or with `x` and `grad_weight` the backward pass. Padding is not written.
+
+    The last `held` rows of the batch are read, but have no row in `result`.
+    """
+    cdef ConvJob job
+    cdef View rows_in = view_of(signal), taps = view_of(weight), lengths = view_of(layout.lengths)
+    job.width = taps.width
+    if job.width == 0:
+        return
+    job.context = taps.plane_size // job.width
+    job.weight = Rows(<real*>taps.data, job.width)
+    job.grad_weight = rows_of(grad_weight)
+    job.signal = <real*>rows_in.data
+    job.size = rows_in.bytes // sizeof(real)
+    job.x = <real*>view_of(x).data
+    job.backward = x is not None
+    job.result = <real*>view_of(result).data
+    job.lengths = <int64_t*>lengths.data
+    job.starts = <int64_t*>view_of(layout.starts).data
+    job.stride = <Py_ssize_t>layout.stride * job.width
+    job.add_result = add_result
+    job.add_grad_weight = add_grad_weight
+    cdef Py_ssize_t n, rows = -held
+    for n in range(lengths.width):
+        rows += job.lengths[n]
+    threads = conv_plan(&job, rows, threads)
+    cdef Buffer workspace = Buffer(conv_place(&job, threads, NULL))
+    conv_place(&job, threads, workspace.data)
+    with nogil:
+        conv_cut_bands(&job, rows)
+        if job.is_large:  # nothing stays in a cache, so whichever thread is free goes next
+            run_tasks(conv_task, &job, job.band_count * job.panels, threads)
+        else:
+            run_team(conv_own_tasks, &job, threads)
+        if job.backward:
+            n = job.band_count * job.context * ceil_div(job.width, LANES)
+            run_tasks(conv_sum_bands, &job, job.context, useful_threads(threads, 4.0 * n))

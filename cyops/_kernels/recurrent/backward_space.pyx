@@ -1,0 +1,103 @@
+# What the threads of a backward pass work on: their arguments, workspaces and barriers.
+
+cdef enum:
+    GRADIENT_ROWS = 256  # in a chunk; also the most sequences in a subbatch
+
+cdef struct Gradients:
+    const Cell* cell
+    Rows tape               # (rows, record_size): only read
+    Rows dy                 # (rows, outputs): this direction's columns; only read
+    Rows dtrace             # (rows, units): of the cell state; only read; may have NULL data
+    Rows dh                 # (slots, outputs): of the final state, replaced by the initial's
+    Rows dc                 # (slots, units): likewise
+    Rows dx                 # (rows, inputs): written; NULL data if not wanted
+    Rows weights[MATRICES]  # as the source, filled out to vectors; written; NULL if not wanted
+    real* biases[MATRICES]  # zero at first, and added to; NULL for none
+    real* peepholes         # likewise
+
+cdef struct DirectionSpace:
+    # Shared by all threads of a direction. A delta is the gradient of a product.
+    Barrier* barriers                  # the direction's, then each group's
+    PackedMatrix transposed[MATRICES]  # (packed outputs, depth): the weights
+    Rows deltas[MATRICES]              # (chunk, packed outputs)
+    PackedMatrix operands[MATRICES]    # (chunk, depth): what the weights multiplied
+    Rows peephole_terms                # (chunk, 3 * units)
+    Py_ssize_t* x_rows                 # (chunk,): where each lies in x
+
+cdef struct ThreadSpace:
+    Rows dh           # (subbatch, outputs)
+    Rows dc           # (subbatch, units)
+    Rows dm           # (subbatch, units): of the second phase's operand
+    Rows m            # (1, units): that operand
+    Rows dx           # (chunk, inputs)
+    Rows delta_strip  # (1, chunk * LANES)
+
+cdef struct Backward:
+    # One thread's view of one subbatch.
+    const Batch* batch
+    const Gradients* io
+    const Cell* cell
+    Rows x
+    Assignment part
+    DirectionSpace shared
+    ThreadSpace own
+    Range blocks
+    Range output_blocks
+    EveryNth sequences  # of the batch
+    Py_ssize_t filled   # rows in the chunk
+    bint is_first_chunk
+
+
+cdef inline const Sequence* backward_sequence(const Backward* run, Py_ssize_t i) noexcept nogil:
+    return run.batch.sequences + nth(run.sequences, i)
+
+
+cdef DirectionSpace direction_space(
+    Arena* arena, const Gradients* io, const Batch* batch, Py_ssize_t barriers
+) noexcept nogil:
+    cdef const Cell* cell = io.cell
+    cdef Py_ssize_t chunk = min(batch.rows, <Py_ssize_t>GRADIENT_ROWS)
+    cdef const Weights* weights
+    cdef Py_ssize_t width
+    cdef int index
+    cdef DirectionSpace space
+    space.barriers = <Barrier*>take_bytes(arena, barriers * sizeof(Barrier))
+    for index in range(MATRICES):
+        weights = &cell.weights[index]
+        width = weights.packed.strip_count * LANES
+        space.operands[index] = take_matrix(arena, ceil_div(weights.depth, LANES), chunk)
+        if index != INPUT or io.dx.data != NULL:
+            space.transposed[index] = take_transposed(arena, weights)
+        if index == HIDDEN and not cell.traits.keeps_product_apart:
+            space.deltas[HIDDEN] = space.deltas[INPUT]
+        else:
+            space.deltas[index] = take_rows(arena, chunk, width)
+    width = 0 if cell.peepholes.data == NULL else 3 * whole_vectors(cell.units)
+    space.peephole_terms = take_rows(arena, chunk, width)
+    space.x_rows = <Py_ssize_t*>take_bytes(arena, chunk * sizeof(Py_ssize_t))
+    return space
+
+
+cdef ThreadSpace thread_space(Arena* arena, const Cell* cell, const Batch* batch) noexcept nogil:
+    cdef Py_ssize_t subbatch = min(batch.count, <Py_ssize_t>GRADIENT_ROWS)
+    cdef Py_ssize_t chunk = min(batch.rows, <Py_ssize_t>GRADIENT_ROWS)
+    cdef ThreadSpace space
+    space.dh = take_rows(arena, subbatch, cell.outputs)
+    space.dc = take_rows(arena, subbatch, cell.units)
+    space.dm = take_rows(arena, subbatch, cell.units)
+    space.m = take_rows(arena, 1, cell.units)
+    space.dx = take_rows(arena, chunk, cell.inputs)
+    space.delta_strip = take_rows(arena, 1, chunk * LANES)
+    return space
+
+
+cdef inline Range direction_share(const Assignment* part, Py_ssize_t count) noexcept nogil:
+    return share(count, part.member * part.groups + part.group, part.groups * part.members)
+
+
+cdef inline void wait_for_direction(const Backward* run) noexcept nogil:
+    wait_for_all(run.shared.barriers, run.part.groups * run.part.members)
+
+
+cdef inline void wait_for_group(const Backward* run) noexcept nogil:
+    wait_for_all(run.shared.barriers + 1 + run.part.group, run.part.members)

@@ -1,0 +1,46 @@
+# Multiplies the inputs of a chunk of steps by the input weights, in one product.
+
+
+cdef Rows gathered(Rows x, const Py_ssize_t* rows, Py_ssize_t count, Rows space) noexcept nogil:
+    """Those rows of a contiguous x: in place if they are consecutive, or else copied to `space`."""
+    cdef Py_ssize_t i = 1
+    while i < count and rows[i] == rows[0] + i:
+        i += 1
+    if i == count:
+        return rows_from(x, rows[0], 1)
+    for i in range(count):
+        copy_reals(row_at(space, i), row_at(x, rows[i]), x.stride)
+    return space
+
+
+cdef inline Py_ssize_t step_in_chunk(
+    const Cell* cell, Py_ssize_t rows, Py_ssize_t done, Py_ssize_t active
+) noexcept nogil:
+    """Where a chunk of `rows` has the step that follows `done` rows.
+
+    A reverse cell's steps lie last to first, so that time-major input is in order either way.
+    """
+    return rows - done - active if cell.reverse else done
+
+
+cdef Py_ssize_t project_chunk(Forward* run, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
+    """Fills z for as many steps as fit, from `step`, and returns the number of rows."""
+    cdef const Weights* weights = &run.cell.weights[INPUT]
+    cdef Py_ssize_t rows[CHUNK_ROWS]
+    cdef Py_ssize_t count = 0
+    cdef Py_ssize_t i, first
+    run.chunk_steps = 0
+    while active > 0 and count + active <= CHUNK_ROWS:
+        first = step_in_chunk(run.cell, CHUNK_ROWS, count, active)
+        for i in range(active):
+            rows[first + i] = row_of(run.batch, forward_sequence(run, i), step, run.cell.reverse)
+        count += active
+        step += 1
+        run.chunk_steps += 1
+        active = still_active(run, active, step)
+    first = step_in_chunk(run.cell, CHUNK_ROWS, 0, count)
+    cdef Rows x = gathered(run.x, &rows[first], count, run.space.x)
+    multiply(
+        run.space.z, weights.bias, x, &weights.packed, count, strips_of(weights, run.blocks), False
+    )
+    return count

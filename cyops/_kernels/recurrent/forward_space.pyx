@@ -1,0 +1,89 @@
+# What the threads of a forward pass work on: their arguments, workspaces and sequences.
+
+cdef enum:
+    CHUNK_ROWS = 128  # also the most sequences in a subbatch
+
+cdef struct Direction:
+    const Cell* cell
+    Rows y      # (rows, outputs): this direction's columns; written
+    Rows h      # (slots, outputs): updated in place
+    Rows c      # (slots, units): likewise; NULL data without a cell state
+    Rows tape   # (rows, record_size): written; NULL data unless training
+    Rows trace  # (rows, units): written; may have NULL data
+
+cdef struct ForwardJob:
+    const Batch* batch
+    int direction_count
+    Direction directions[2]
+    Rows x
+    char* workspaces
+    size_t workspace_size
+
+cdef struct ForwardSpace:
+    # A group shares the first three, in its first member's workspace.
+    Barrier* barrier
+    Rows h[2]  # (subbatch, outputs): a step reads one and writes the other
+    Rows m     # (subbatch, units): operand of the second phase
+    Rows x     # (chunk, inputs): gathered rows
+    Rows z     # (chunk, gates * units): the input product
+    Rows zh    # (subbatch, gates * units): the recurrent product, if it is kept apart
+    Rows c     # (subbatch, units)
+
+cdef struct Forward:
+    # One thread's view of one subbatch.
+    const Batch* batch
+    const Direction* io
+    const Cell* cell
+    Rows x
+    Assignment part
+    ForwardSpace space
+    Range blocks         # of the hidden units
+    Range output_blocks  # of h
+    EveryNth sequences   # of the batch
+    Py_ssize_t chunk_steps
+    Py_ssize_t x_per_block  # reals of an input row that each block prefetches
+    bint starts_at_zero  # so that the first recurrent product is known to be zero
+
+
+cdef ForwardSpace forward_space(Arena* arena, const Cell* cell, const Batch* batch) noexcept nogil:
+    cdef Py_ssize_t subbatch = min(batch.count, <Py_ssize_t>CHUNK_ROWS)
+    cdef Py_ssize_t chunk = min(batch.rows, <Py_ssize_t>CHUNK_ROWS)
+    cdef Py_ssize_t width = cell.weights[INPUT].packed.strip_count * LANES
+    cdef ForwardSpace space
+    space.barrier = <Barrier*>take_bytes(arena, sizeof(Barrier))
+    space.h[0] = take_rows(arena, subbatch, cell.outputs)
+    space.h[1] = take_rows(arena, subbatch, cell.outputs)
+    space.m = take_rows(arena, subbatch, cell.units)
+    space.x = take_rows(arena, chunk, cell.inputs)
+    space.z = take_rows(arena, chunk, width)
+    space.zh = take_rows(arena, subbatch, width if cell.traits.keeps_product_apart else 0)
+    space.c = take_rows(arena, subbatch, cell.units)
+    return space
+
+
+cdef inline const Sequence* forward_sequence(const Forward* run, Py_ssize_t i) noexcept nogil:
+    return run.batch.sequences + nth(run.sequences, i)
+
+
+cdef inline real* y_of(
+    const Forward* run, const Sequence* sequence, Py_ssize_t step
+) noexcept nogil:
+    return row_at(run.io.y, row_of(run.batch, sequence, step, run.cell.reverse))
+
+
+cdef inline real* trace_of(
+    const Forward* run, const Sequence* sequence, Py_ssize_t step
+) noexcept nogil:
+    """The trace gets the cell state on the row of its input, or else h, in step order."""
+    if run.io.trace.data == NULL:
+        return NULL
+    cdef bint reverse = run.cell.reverse and run.cell.traits.has_cell_state
+    return row_at(run.io.trace, row_of(run.batch, sequence, step, reverse))
+
+
+cdef inline Py_ssize_t still_active(
+    const Forward* run, Py_ssize_t active, Py_ssize_t step
+) noexcept nogil:
+    while active > 0 and forward_sequence(run, active - 1).length <= step:
+        active -= 1
+    return active

@@ -1,0 +1,215 @@
+"""A layer's options: checked, normalised, and turned into formulas and weight shapes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .._checks import choice, flag, float_dtype, integer
+from .kinds import KINDS, NONLINEARITIES, Activation, CellWeights, Formula
+
+# The default alpha and beta of each activation, as many as it takes.
+ACTIVATION_PARAMETERS: dict[str, tuple[float, ...]] = {
+    "sigmoid": (),
+    "tanh": (),
+    "relu": (),
+    "identity": (),
+    "softsign": (),
+    "softplus": (),
+    "leakyrelu": (0.01,),
+    "thresholdedrelu": (1.0,),
+    "elu": (1.0,),
+    "affine": (1.0, 0.0),
+    "scaledtanh": (1.0, 1.0),
+    "hardsigmoid": (0.2, 0.5),
+}
+
+_COMMON_OPTIONS = (
+    "input_size", "hidden_size", "num_layers", "bidirectional", "reverse", "bias", "clip",
+)  # fmt: skip
+_OWN_DEFAULTS = {name: value for kind in KINDS.values() for name, value in kind.options.items()}
+
+
+class Spec(NamedTuple):
+    kind: str  # a key of KINDS
+    input_size: int
+    hidden_size: int
+    num_layers: int
+    bidirectional: bool
+    reverse: bool
+    bias: bool
+    activations: tuple[Activation, ...] | None  # for one direction, or for each in turn
+    clip: float | None
+    dtype: np.dtype
+    proj_size: int
+    peepholes: bool
+    reset_after: bool
+    nonlinearity: str
+
+    @property
+    def directions(self) -> int:
+        return 1 + self.bidirectional
+
+    @property
+    def output_size(self) -> int:
+        """Of one direction."""
+        return self.proj_size or self.hidden_size
+
+    def config(self) -> dict[str, Any]:
+        """The constructor's arguments, in types that JSON can hold."""
+        names = (*_COMMON_OPTIONS, *KINDS[self.kind].options)
+        config = {name: getattr(self, name) for name in names}
+        activations = self.activations and [
+            (name, alpha, beta) if ACTIVATION_PARAMETERS[name] else name
+            for name, alpha, beta in self.activations
+        ]
+        return config | {"activations": activations, "dtype": self.dtype.name}
+
+    @property
+    def state_sizes(self) -> tuple[int, ...]:
+        """Of h, and of c if there is one."""
+        has_cell_state = KINDS[self.kind].has_cell_state
+        return (self.output_size, self.hidden_size) if has_cell_state else (self.output_size,)
+
+    def formulas(self) -> list[Formula]:
+        """One for each direction."""
+        kind = KINDS[self.kind]
+        roles = list(kind.activations)
+        formulas = []
+        for direction in range(self.directions):
+            activations: dict[str, Any] = {"candidate": (self.nonlinearity, 0.0, 0.0)}
+            if self.activations:
+                own = self.activations[-len(roles) :] if direction else self.activations
+                activations = dict(zip(roles, own, strict=False))
+            formulas.append(
+                Formula(
+                    kind.cell,
+                    tuple(range(kind.gates)),
+                    clip=self.clip or math.inf,
+                    reverse=self.reverse or direction == 1,
+                    reset_after=self.reset_after,
+                    **activations,
+                )
+            )
+        return formulas
+
+    def cell_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
+        """By the fields of `CellWeights`."""
+        rows = KINDS[self.kind].gates * self.hidden_size
+        inputs = self.directions * self.output_size if layer else self.input_size
+        shapes = [
+            (rows, inputs),
+            (rows, self.output_size),
+            *[(rows,) if self.bias else None] * 2,
+            (self.proj_size, self.hidden_size) if self.proj_size else None,
+            (3 * self.hidden_size,) if self.peepholes else None,
+        ]
+        return {
+            name: shape for name, shape in zip(CellWeights._fields, shapes, strict=True) if shape
+        }
+
+    def cells(self) -> Iterator[tuple[int, str]]:
+        """Each cell's layer and the suffix of its weights' names, in the order of the state."""
+        for layer in range(self.num_layers):
+            for suffix in ("", "_reverse")[: self.directions]:
+                yield layer, f"_l{layer}{suffix}"
+
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        """By the keys of `state_dict`."""
+        return {
+            field + suffix: shape
+            for layer, suffix in self.cells()
+            for field, shape in self.cell_shapes(layer).items()
+        }
+
+    def weight_count(self) -> int:
+        first, upper = (sum(map(math.prod, self.cell_shapes(layer).values())) for layer in (0, 1))
+        return self.directions * (first + (self.num_layers - 1) * upper)
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    try:
+        return float(value)
+    except OverflowError as error:
+        raise ValueError(f"{name} must fit a float, got {value}") from error
+
+
+def _activation(argument: str, value: Any) -> Activation:
+    if not isinstance(value, (tuple, list)):
+        value = (value,)
+    if not 1 <= len(value) <= 3:
+        raise ValueError(f"{argument} must be a name or (name, alpha, beta), got {value!r}")
+    name = choice(argument, value[0], ACTIVATION_PARAMETERS)
+    parameters = [0.0, 0.0]
+    for index, default in enumerate(ACTIVATION_PARAMETERS[name]):
+        given = value[1 + index] if 1 + index < len(value) else None
+        parameters[index] = default if given is None else _number(f"{argument}[{1 + index}]", given)
+    if not all(map(math.isfinite, parameters)):
+        raise ValueError(f"{argument} must have a finite alpha and beta, got {value!r}")
+    return name, parameters[0], parameters[1]
+
+
+def _activations(value: Any, count: int, directions: int) -> tuple[Activation, ...] | None:
+    if value is None:
+        return None
+    if isinstance(value, (str, bytes)):
+        value = [value]
+    if not isinstance(value, Sequence):
+        raise TypeError(f"activations must be a list of names, got {value!r}")
+    if len(value) not in (count, count * directions):
+        each = f", or {count} for each direction" if directions == 2 else ""
+        raise ValueError(f"activations must list {count}{each}, got {len(value)}: {value!r}")
+    return tuple(_activation(f"activations[{i}]", item) for i, item in enumerate(value))
+
+
+def make_spec(
+    kind: str,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int = 1,
+    *,
+    bidirectional: bool = False,
+    reverse: bool = False,
+    bias: bool = True,
+    activations: Any = None,
+    clip: float | None = None,
+    dtype: DTypeLike = np.float32,
+    **own_options: Any,
+) -> Spec:
+    """`own_options` are those of this kind alone. The others' fields get their defaults."""
+    foreign = sorted(own_options.keys() - KINDS[kind].options.keys())
+    if foreign:
+        raise ValueError(f"the options must be those of {kind}, got {', '.join(foreign)}")
+    options = _OWN_DEFAULTS | own_options
+    bidirectional, reverse = flag("bidirectional", bidirectional), flag("reverse", reverse)
+    if bidirectional and reverse:
+        raise ValueError("reverse must be False for a bidirectional layer, got True")
+    if clip is not None and not _number("clip", clip) > 0:
+        raise ValueError(f"clip must be positive or None, got {clip}")
+    activations = _activations(activations, len(KINDS[kind].activations), 1 + bidirectional)
+    nonlinearity = choice("nonlinearity", options["nonlinearity"], NONLINEARITIES)
+    if nonlinearity != "tanh" and any(name != nonlinearity for name, _, _ in activations or ()):
+        raise ValueError(
+            f"nonlinearity must be left out or agree with activations, got {nonlinearity!r}"
+        )
+    return Spec(
+        kind,
+        integer("input_size", input_size, minimum=1),
+        integer("hidden_size", hidden_size, minimum=1),
+        integer("num_layers", num_layers, minimum=1),
+        bidirectional,
+        reverse,
+        flag("bias", bias),
+        activations,
+        None if clip is None or math.isinf(clip) else float(clip),
+        float_dtype("dtype", dtype),
+        integer("proj_size", options["proj_size"], minimum=0),
+        flag("peepholes", options["peepholes"]),
+        flag("reset_after", options["reset_after"]),
+        nonlinearity,
+    )

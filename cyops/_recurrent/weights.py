@@ -1,0 +1,85 @@
+"""Weights between their two forms: a mapping with PyTorch's names, and a list of cells."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._arrays import copy_of
+from .._checks import Array, check_shape, real_array
+from .kinds import CellWeights
+from .spec import Spec
+
+
+def random_weights(spec: Spec, rng: Any) -> dict[str, Array]:
+    """Uniform within 1 / sqrt(hidden_size), as in PyTorch."""
+    try:
+        generator = np.random.default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"rng must be a seed or a Generator, got {rng!r}") from error
+    count = spec.weight_count()
+    if count >= 2**59:
+        raise MemoryError(f"cannot allocate {count} weights")
+    bound = spec.hidden_size**-0.5
+    values = generator.uniform(-bound, bound, count)  # all at once, so that too many fail at once
+    weights = {}
+    for name, shape in spec.weight_shapes().items():
+        weights[name], values = (
+            values[: math.prod(shape)].reshape(shape),
+            values[math.prod(shape) :],
+        )
+    return weights
+
+
+def weight_array(name: str, value: Any) -> Array:
+    """An array, or a tensor on any device that may need gradients, as an array."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # which has no NumPy form
+            value = value.float()
+    array = real_array(name, value)
+    if array.dtype.kind in "iu" and array.dtype.itemsize <= 2:
+        raise ValueError(f"{name} must be floating point, got {array.dtype}: quantised weights")
+    return array
+
+
+def check_names(wanted: Collection[str], given: Collection[str], prefix: str = "") -> None:
+    missing = [f"{prefix}{name}" for name in wanted if name not in given]
+    surplus = [f"{prefix}{name}" for name in given if name not in wanted]
+    if missing or surplus:
+        raise ValueError(
+            f"the weights must match the layer: missing {missing[:12]}, surplus {surplus[:12]}"
+        )
+
+
+def copy_to_cells(spec: Spec, mapping: Mapping[str, Any]) -> list[CellWeights]:
+    """Checked copies, in the layer's dtype."""
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"the weights must be a mapping of names, got {type(mapping).__name__}")
+    # Listing the names of an absurd number of layers would take for ever.
+    if spec.num_layers > max(len(mapping), 1):
+        raise ValueError(f"the weights must cover {spec.num_layers} layers, got {list(mapping)}")
+    shapes = spec.weight_shapes()
+    check_names(shapes, mapping)
+
+    def copy(name: str) -> Array | None:
+        if name not in shapes:
+            return None
+        array = weight_array(name, mapping[name])
+        check_shape(name, array, shapes[name])
+        return copy_of(array, spec.dtype)
+
+    return [
+        CellWeights._make(copy(field + suffix) for field in CellWeights._fields)
+        for _, suffix in spec.cells()
+    ]
+
+
+def name_cells(spec: Spec, cells: Iterable[CellWeights]) -> dict[str, Array]:
+    return {
+        field + suffix: array
+        for (_, suffix), cell in zip(spec.cells(), cells, strict=True)
+        for field, array in zip(CellWeights._fields, cell, strict=True)
+        if array is not None
+    }

@@ -1,0 +1,44 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from support import threads
+
+import cyops
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OPTIONAL = {"torch", "onnx", "onnxruntime", "keras", "safetensors"}
+
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@every_page
+def test_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+    for package in OPTIONAL & set(re.findall(r"^(?:import|from) (\w+)", code, re.M)):
+        pytest.importorskip(package)
+    (tmp_path / "page.py").write_text(code)
+    with threads(cyops.get_num_threads()):
+        runpy.run_path("page.py", run_name="__main__")
+
+
+@every_page
+def test_links_resolve(page):
+    prose = re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text())
+    for target in re.findall(r"\]\((?!http|#)([^)#\s]+)[^)]*\)", prose):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_manual_names_everything_public():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in cyops.__all__ if name not in manual] == []
+
+
+def test_quickstart(capsys):
+    runpy.run_path(str(ROOT / "examples/quickstart.py"))
+    assert "output (235, 256), final state (2, 3, 128)" in capsys.readouterr().out

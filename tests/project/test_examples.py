@@ -1,0 +1,56 @@
+"""The NumPy examples, for a few steps, on made-up data in the format of the real."""
+
+import itertools
+import re
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture
+def run(example, tmp_path, monkeypatch, capsys):
+    """Runs an example on a wheel of these files and returns what it printed."""
+
+    def run(name, files):
+        wheel = tmp_path / "data.whl"
+        with zipfile.ZipFile(wheel, "w") as archive:
+            for path, lines in files.items():
+                archive.writestr(path, "\n".join(lines) + "\n")
+        monkeypatch.setattr(sys, "argv", [name, str(wheel), "--steps", "60"])
+        example(name).main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_spelling_to_phones(run):
+    sounds = {"a": "AA1", "b": "B", "e": "", "o": "OW0", "x": "K S"}
+    words = ["b" + "".join(letters) for letters in itertools.product(sounds, repeat=4)]
+    lines = [" ".join([word, *filter(None, map(sounds.get, word))]) for word in words]
+    lines += ["a EY2 # a comment, NOT A PHONE", "a(2) AH0", "o's OW1 Z", "b B IY1 B IY1 B"]
+    output = run("spelling_to_phones", {"cmudict/data/cmudict.dict": lines})
+    trained, tested = map(int, re.match(r"(\d+) words .* (\d+) to test, 7 phones", output).groups())
+    assert trained + tested == len(words) + 2
+    assert float(re.search(r"phone error rate (.+)%", output)[1]) < 10
+
+
+def test_japanese_vowels(run, rng):
+    def lines(count):
+        yield from ["#A comment", "@dimensions 12", "@data"]
+        for speaker in np.arange(count) % 9:
+            series = rng.normal(size=(12, rng.integers(1, 9))) + 9 * np.eye(12)[:, [speaker]]
+            yield ":".join([*(",".join(map(str, row)) for row in series), str(speaker + 1)])
+
+    path = "aeon/datasets/data/JapaneseVowels/JapaneseVowels_{}.ts".format
+    output = run("japanese_vowels", {path("TRAIN"): lines(45), path("TEST"): lines(18)})
+    assert output.endswith("accuracy 100.0% (18 of 18)\n")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "distance"),
+    [("", "abc", 3), ("abc", "", 3), ("abc", "abc", 0), ("abcd", "bcde", 2), ("axc", "abcd", 2)],
+)
+def test_edit_distance(example, first, second, distance):
+    assert example("spelling_to_phones").edit_distance(first, second) == distance

@@ -1,0 +1,48 @@
+"""DistributedDataParallel: two gloo processes on the loopback address against one."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "distributed.py"
+
+
+def train(processes, steps, path):
+    """Runs the example with the variables that torchrun would set, and returns its weights."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    environment = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "WORLD_SIZE": str(processes),
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, EXAMPLE, "--steps", str(steps), "--save", path]
+    workers = [
+        subprocess.Popen(command, env=environment | {"RANK": str(rank)})
+        for rank in range(processes)
+    ]
+    try:
+        assert [worker.wait(timeout=120) for worker in workers] == [0] * processes
+    finally:
+        for worker in workers:
+            worker.kill()
+    return torch.load(path)
+
+
+def test_two_processes_train_the_model_that_one_trains(tmp_path):
+    alone, together = (train(processes, 5, tmp_path / f"{processes}.pt") for processes in (1, 2))
+    torch.testing.assert_close(together, alone, rtol=0, atol=1e-6)
+    torch.manual_seed(0)
+    for name, initial in torch.nn.LSTM(1, 32, num_layers=2).state_dict().items():
+        assert (together[f"lstm.{name}"] - initial).abs().max() > 1e-4

@@ -1,0 +1,238 @@
+"""Living inside other programs: threads, forks, limits and the floating-point mode."""
+
+import ctypes
+import ctypes.util
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import threadpoolctl
+from support import assert_same_bits, leaves, run_python, threads, workload
+from support.models import model, random_input
+
+import cyops
+from cyops._kernels import AVAILABLE_ISAS, ISA, host
+from cyops._threads import cpu_quota
+
+needs_openmp = pytest.mark.skipif(not host.OPENMP, reason="built without OpenMP")
+needs_linux = pytest.mark.skipif(platform.system() != "Linux", reason="uses Linux's interfaces")
+PRINT_THREADS = "import cyops; print(cyops.get_num_threads())"
+
+
+def test_children_forked_after_a_threaded_call_work():
+    run_python("""
+        import multiprocessing, cyops
+        from support import workload
+        from support import assert_same_bits
+        cyops.set_num_threads(3)
+        want = workload.run_all()
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            for got in pool.map(workload.run_all, range(3)):
+                assert_same_bits(got, want)
+        assert_same_bits(workload.run_all(), want)
+    """)
+
+
+def test_python_threads_share_a_layer():
+    want = workload.run_all()
+    with threads(2), ThreadPoolExecutor(6) as pool:
+        for got in pool.map(workload.run_all, range(12)):
+            assert_same_bits(got, want)
+
+
+def test_a_call_sees_old_or_new_weights_never_a_mixture(rng):
+    layer = model("gru-both-ways", 40, 64)
+    x, _ = random_input(rng, layer, [40])
+    versions = [{name: w * scale for name, w in layer.state_dict().items()} for scale in (1, -1)]
+
+    def swap_and_run(turn):
+        layer.load_state_dict(versions[turn % 2])
+        return layer(x)[0].tobytes()
+
+    allowed = {swap_and_run(0), swap_and_run(1)}
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(swap_and_run, range(60))) <= allowed
+
+
+@pytest.mark.parametrize("limit", [{"OMP_THREAD_LIMIT": "3"}, {"OMP_DYNAMIC": "true"}])
+def test_fewer_threads_than_asked_for(limit):
+    code = """
+        import os
+        from support import workload
+        from support.models import both_passes, model
+        from support import assert_same_on_any_threads
+        layer = model("gru-activations", 100, 150)
+        def train():
+            return both_passes(layer, workload.X, workload.LENGTHS, None)
+        for call in (workload.run_all, train):
+            assert_same_on_any_threads(call, may_run_alone="OMP_DYNAMIC" in os.environ)
+    """
+    run_python(code, **limit)
+
+
+@needs_openmp
+def test_the_thread_count_is_for_the_whole_process():
+    with threads(5), ThreadPoolExecutor(1) as pool:
+        assert cyops.get_num_threads() == pool.submit(cyops.get_num_threads).result() == 5
+
+
+@pytest.mark.parametrize(
+    ("n", "error"), [(0, ValueError), (10**6, ValueError), (2.0, TypeError), (None, TypeError)]
+)
+def test_bad_thread_counts(n, error):
+    before = cyops.get_num_threads()
+    with pytest.raises(error, match="n must be"):
+        cyops.set_num_threads(n)
+    assert cyops.get_num_threads() == before
+
+
+@needs_openmp
+def test_threadpoolctl_limits_apply():
+    with threads(1000):
+        for limit in (1, host.openmp_limit() + 1, host.openmp_limit()):
+            with threadpoolctl.threadpool_limits(limit):
+                if limit != host.processor_count():  # that one looks like no limit at all
+                    assert cyops.get_num_threads() == limit
+        assert cyops.get_num_threads() == 1000
+
+
+@needs_openmp
+def test_the_later_of_a_limit_and_set_num_threads_wins():
+    code = """
+        import cyops, threadpoolctl
+        cyops.set_num_threads(4)
+        with threadpoolctl.threadpool_limits(2):
+            assert cyops.get_num_threads() == 2
+            cyops.set_num_threads(3)
+            assert cyops.get_num_threads() == 3
+            with threadpoolctl.threadpool_limits(1):
+                assert cyops.get_num_threads() == 1
+        assert cyops.get_num_threads() == 3
+    """
+    run_python(code, OMP_NUM_THREADS="8")
+
+
+@needs_openmp
+@needs_linux
+@pytest.mark.parametrize(("quota", "cpus"), [(50000, 1), (150000, 1), (200000, 2), (10**9, 64)])
+def test_the_default_respects_a_container_quota(quota, cpus):
+    code = f"""
+        import builtins, io, numpy
+        real_open = open
+        def open_in_container(path, *arguments, **options):
+            if path == "/sys/fs/cgroup/cpu.max":
+                return io.StringIO("{quota} 100000")
+            if str(path).startswith("/sys/fs/cgroup"):
+                raise FileNotFoundError(path)
+            return real_open(path, *arguments, **options)
+        builtins.open = open_in_container
+        {PRINT_THREADS}
+    """
+    want = min(cpus, len(os.sched_getaffinity(0)))
+    assert int(run_python(code, OMP_NUM_THREADS="64").stdout) == want
+
+
+@pytest.mark.parametrize(
+    ("setting", "spins"),
+    [({}, 3000), ({"GOMP_SPINCOUNT": "77"}, 77), ({"OMP_WAIT_POLICY": "passive"}, 0)],
+)
+def test_idle_workers_spin_briefly_unless_told_otherwise(setting, spins):
+    environment = {"GOMP_SPINCOUNT": None, "OMP_WAIT_POLICY": None} | setting
+    shown = run_python("import cyops", OMP_DISPLAY_ENV="verbose", **environment).stderr
+    if "GOMP_SPINCOUNT" not in shown:
+        pytest.skip("built without GCC's OpenMP")
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shown
+
+
+@needs_linux
+def test_the_default_respects_affinity_and_omp_num_threads():
+    assert run_python(PRINT_THREADS, OMP_NUM_THREADS="1").stdout == "1\n"
+    assert run_python(PRINT_THREADS, OMP_NUM_THREADS="1,4").stdout == "1\n"
+    pinned = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); "
+    assert run_python(pinned + PRINT_THREADS, OMP_NUM_THREADS=None).stdout == "1\n"
+    want = max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota()))) if host.OPENMP else 1
+    assert int(run_python(PRINT_THREADS, OMP_NUM_THREADS=None).stdout) == want
+
+
+@pytest.mark.parametrize(
+    ("files", "cpus"),
+    [
+        ({}, np.inf),
+        ({"cpu.max": "max 100000"}, np.inf),
+        ({"cpu.max": "200000 100000"}, 2),
+        ({"a/cpu.max": "150000 100000", "a/b/cpu.max": "400000 100000"}, 1.5),
+        ({"other/cpu.max": "100000 100000"}, np.inf),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, np.inf),
+        ({"cpu/v1/cpu.cfs_quota_us": "100000", "cpu/v1/cpu.cfs_period_us": "50000"}, 2),
+    ],
+)
+def test_container_quotas(tmp_path, files, cpus):
+    for name, text in (files | {"membership": "3:cpu,cpuacct:/v1\n0::/a/b"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_quota(str(tmp_path), str(tmp_path / "membership")) == cpus
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.kernels
+def test_numpy_still_sees_subnormals(count):
+    with threads(count):
+        workload.run_all()
+    assert np.float32(1e-30) * np.float32(1e-10) * np.float32(1e20) > 0
+
+
+@needs_linux
+@pytest.mark.kernels
+def test_the_callers_rounding_mode_is_neither_used_nor_changed():
+    libm = ctypes.CDLL(ctypes.util.find_library("m") or "libm.so.6")
+    upward = 0x800 if platform.machine() == "x86_64" else 0x400000
+    want = workload.run_all()
+    assert libm.fesetround(upward) == 0
+    try:
+        workload.LAYER.load_state_dict(workload.LAYER.state_dict())
+        got = workload.run_all()
+        assert libm.fegetround() == upward
+    finally:
+        libm.fesetround(0)
+    assert_same_bits(got, want)
+
+
+@pytest.mark.kernels
+def test_subnormal_results_are_flushed():
+    layer = cyops.RNN(1, 1, bias=False, nonlinearity="identity")
+    layer.load_state_dict({"weight_ih_l0": [[1e-40]], "weight_hh_l0": [[0.5]]})
+    y, _, backward = layer.vjp(np.ones((200, 1)), None, [[[1]]])
+    assert y[125, 0] == 2.0**-126
+    assert not y[126:].any()
+    assert not leaves(backward(None, [[[1]]]).state)[0].any()
+
+
+def test_import_is_light_and_leaves_the_environment_alone():
+    code = """
+        import os, sys
+        before = dict(os.environ)
+        import cyops
+        assert os.environ == before
+        assert not {"torch", "onnx", "keras", "ml_dtypes"} & set(sys.modules)
+        assert {name for name in dir(cyops) if name[0] != "_"} <= set(cyops.__all__)
+    """
+    run_python(code, GOMP_SPINCOUNT=None)
+
+
+def test_cyops_isa_forces_an_instruction_set():
+    code = "import cyops; cyops.show_config()"
+    for isa in AVAILABLE_ISAS:
+        assert f"instruction set: {isa} " in run_python(code, CYOPS_ISA=isa.upper()).stdout
+    for isa in {"avx2", "avx512", "sse9"} - set(AVAILABLE_ISAS):
+        refusal = run_python(code, check=False, CYOPS_ISA=isa).stderr
+        assert "ImportError: CYOPS_ISA must be one that this CPU has" in refusal
+
+
+def test_show_config(capsys):
+    cyops.show_config()
+    shown = capsys.readouterr().out
+    for fact in (cyops.__version__, ISA, f"threads: {cyops.get_num_threads()}"):
+        assert fact in shown
+    assert ("one thread only" in shown) != host.OPENMP
