@@ -1,6 +1,8 @@
 """Argument checks. A message names the argument, what was expected and what came."""
 
 import operator
+import sys
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -14,14 +16,44 @@ _FLOAT64 = np.dtype(np.float64)
 _INT64_LIMIT = 2**63
 
 
+def warn(message: str) -> None:
+    """A `UserWarning` that points at the line which called cyops, however deep it is raised."""
+    frame, level, outermost = sys._getframe(), 1, 1
+    while frame.f_back:
+        if frame.f_globals.get("__name__", "").partition(".")[0] == "cyops":
+            outermost = level
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=outermost + 1)
+
+
+def _has_masked(value: Any, axes: int) -> bool:
+    """Whether a masked array hides an element, also as a row of nested lists."""
+    if isinstance(value, (list, tuple)):
+        return axes > 1 and any(_has_masked(row, axes - 1) for row in value)
+    is_subclass = type(value) is not np.ndarray and isinstance(value, np.ndarray)
+    return is_subclass and bool(np.count_nonzero(np.ma.getmask(value)))
+
+
+def _warn_of_mask(name: str, value: Any, axes: int) -> None:
+    if _has_masked(value, axes):
+        warn(
+            f"{name} has masked elements, but cyops ignores the mask and uses the values under it; "
+            f"replace them with .filled(value), or leave their rows out"
+        )
+
+
 def any_array(name: str, value: Any) -> Array:
-    """`numpy.asarray`, with the argument's name in its errors."""
+    """`numpy.asarray`, with the argument's name in its errors and a warning if it drops a mask."""
+    if type(value) is np.ndarray:
+        return value
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array: {error}") from error
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{name} must convert to a NumPy array: {error}") from error
+    _warn_of_mask(name, value, array.ndim)
+    return array
 
 
 def is_bfloat16(dtype: np.dtype) -> bool:
@@ -112,8 +144,11 @@ def check_matrix(name: str, array: Array, meaning: str) -> None:
 
 def check_writable(name: str, array: Any, dtype: np.dtype, shape: tuple[int, ...]) -> None:
     """For what a call writes into, which cannot be mended by a copy."""
-    if not isinstance(array, np.ndarray):
-        raise TypeError(f"{name} must be a NumPy array to write into, got {type(array).__name__}")
+    if type(array) is not np.ndarray:
+        if not isinstance(array, np.ndarray):
+            got = type(array).__name__
+            raise TypeError(f"{name} must be a NumPy array to write into, got {got}")
+        _warn_of_mask(name, array, array.ndim)
     if array.dtype != dtype:
         raise TypeError(f"{name} must have dtype {dtype}, got {array.dtype}")
     check_shape(name, array, shape)
