@@ -15,7 +15,8 @@ class RowConvStream:
 
     A row needs the `context - 1` rows after it, so it comes out that many rows late. The stream
     keeps a copy of `weight`, (context, features), and casts its input to that copy's dtype: float32
-    for a float32 or narrower array, otherwise float64. Use it from one thread at a time.
+    for a float32 or narrower array, otherwise float64. Use it from one thread at a time. A call
+    that fails leaves the stream as it was.
     """
 
     __slots__ = ("_waiting", "_weight")
@@ -50,5 +51,10 @@ class RowConvStream:
         KERNELS[rows.dtype].row_conv(
             rows, layout, self._weight, y, held=held, threads=get_num_threads()
         )
-        self._waiting = rows[len(y) :].copy()
-        return y
+        waiting = self._waiting
+        try:
+            self._waiting = rows[len(y) :].copy()
+            return y
+        except BaseException:  # an interrupt: the caller will not get `y`
+            self._waiting = waiting
+            raise
