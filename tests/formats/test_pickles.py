@@ -5,7 +5,8 @@ import pickletools
 from importlib import import_module
 
 import pytest
-from support import SAVED
+from support import SAVED, assert_same_bits
+from support.pickles import stored_pickle
 
 import cyops
 
@@ -21,8 +22,15 @@ def test_public_objects_pickle_under_public_names(package):
         assert reference == f"{package} {name}"
 
 
+@pytest.mark.parametrize("name", ["lstm", "gru", "rnn"])
+def test_the_first_releases_pickles_hold_the_layers_of_its_files(name):
+    got, want = stored_pickle(name), cyops.load(SAVED / f"{name}.npz")
+    assert (type(got), got.config) == (type(want), want.config)
+    assert_same_bits(got.state_dict(), want.state_dict())
+
+
 def test_pickles_that_name_private_modules_load():
-    found = pickle.loads((SAVED / "private_names.pickle").read_bytes())
+    found = stored_pickle("private_names")
     assert found.pop("stream").push([[5.0]]).tolist() == [[3 + 2 * 5]]
     assert {"load", "row_conv", "LayerGradients"} <= found.keys()
     for name, value in found.items():
