@@ -2,6 +2,10 @@
 
 import math
 import os
+import sys
+from _thread import get_ident
+from functools import cache
+from typing import Any
 
 from ._checks import integer
 from ._kernels import host
@@ -9,28 +13,35 @@ from ._kernels import host
 _MOST_THREADS = 1024  # libgomp ends the process when it cannot start a thread
 
 
-def _read_words(*path: str) -> list[str]:
+def _read(*path: str) -> str:
     try:
-        with open(os.path.join(*path)) as file:
-            return file.read().split()
+        with open(os.path.join(*path), "rb") as file:
+            return os.fsdecode(file.read())
     except OSError:
-        return []
+        return ""
 
 
 def cpu_quota(mount: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
     """The CPUs that this process's control group and its parents allow, under cgroup v1 or v2."""
-    groups = {""}
-    for line in _read_words(membership):
-        names = line.rpartition(":")[2].strip("/").split("/")
-        groups.update("/".join(names[: depth + 1]) for depth in range(len(names)))
+    groups = {"": "/", "cpu": "/"}  # by the hierarchy's folder in `mount`, which v2 does not have
+    for line in _read(membership).split("\n"):
+        # "number:controllers:path", where v2 lists no controllers and the path may hold colons
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if path and not controllers:
+            groups[""] = path
+        elif "cpu" in controllers.split(","):
+            groups["cpu"] = groups[controllers] = path
     cpus = math.inf
-    for group in groups:
-        limit = _read_words(mount, group, "cpu.max") or [
-            *_read_words(mount, "cpu", group, "cpu.cfs_quota_us"),
-            *_read_words(mount, "cpu", group, "cpu.cfs_period_us"),
-        ]
-        if len(limit) == 2 and limit[0].isdigit():  # "max" and "-1" mean no quota
-            cpus = min(cpus, int(limit[0]) / int(limit[1]))
+    for hierarchy, path in groups.items():
+        names = [name for name in path.split("/") if name]
+        if ".." in names:  # outside this cgroup namespace, so no folder in sight is its parent
+            continue
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if hierarchy else ["cpu.max"]
+        for depth in range(len(names) + 1):
+            folder = os.path.join(mount, hierarchy, *names[:depth])
+            limit = " ".join(_read(folder, name) for name in files).split()
+            if len(limit) == 2 and limit[0].isdigit():  # "max" and "-1" mean no quota
+                cpus = min(cpus, int(limit[0]) / int(limit[1]))
     return cpus
 
 
@@ -41,17 +52,48 @@ def _openmp_default() -> int:
 
 _OPENMP_DEFAULT = _openmp_default()
 _threads = max(1, int(min(_OPENMP_DEFAULT, host.processor_count(), cpu_quota())))
-_overruled_limit = _OPENMP_DEFAULT
+# The OpenMP limit that the last `set_num_threads` found, until its thread sees that limit lifted.
+_earlier_limit = _OPENMP_DEFAULT
+_setting_thread = 0
+_overruled_limit = _OPENMP_DEFAULT  # the same, except while threadpoolctl has set a later one
+
+
+@cache
+def _listen_to(threadpoolctl: Any) -> None:
+    """OpenMP cannot tell that a limit was set again to the same number, but threadpoolctl can.
+
+    Raising OpenMP's limit instead would change it for PyTorch and others too.
+    """
+
+    class Listener(threadpoolctl.LibController):
+        user_api, internal_api = "openmp", "cyops"
+        filename_prefixes, check_symbols = ("host.",), ("PyInit_host",)
+
+        def get_version(self) -> None:
+            return None
+
+        def get_num_threads(self) -> int:
+            return get_num_threads()
+
+        def set_num_threads(self, n: int) -> None:
+            global _overruled_limit
+            _overruled_limit = _OPENMP_DEFAULT if n < _threads else _earlier_limit
+
+    threadpoolctl.register(Listener)
 
 
 def set_num_threads(n: int) -> None:
     """Sets the most threads that a call may use, for the whole process."""
-    global _threads, _overruled_limit
+    global _threads, _earlier_limit, _overruled_limit, _setting_thread
     n = integer("n", n, minimum=1)
     if n > _MOST_THREADS:
         raise ValueError(f"n must be at most {_MOST_THREADS}, got {n}")
     _threads = n if host.OPENMP else 1
-    _overruled_limit = host.openmp_limit()
+    _earlier_limit = _overruled_limit = host.openmp_limit()
+    _setting_thread = get_ident()
+    threadpoolctl = sys.modules.get("threadpoolctl")
+    if _OPENMP_DEFAULT != _earlier_limit < _threads and hasattr(threadpoolctl, "register"):
+        _listen_to(threadpoolctl)
 
 
 def get_num_threads() -> int:
@@ -59,10 +101,14 @@ def get_num_threads() -> int:
 
     A lower OpenMP limit (threadpoolctl, PyTorch) applies unless `set_num_threads` came later.
     """
+    global _earlier_limit, _overruled_limit
     limit = host.openmp_limit()
-    if limit >= _threads or limit in (_OPENMP_DEFAULT, _overruled_limit):
+    if limit == _overruled_limit:
         return _threads
-    return limit
+    is_lifted = limit > _earlier_limit or limit == _OPENMP_DEFAULT
+    if is_lifted and _earlier_limit != _OPENMP_DEFAULT and get_ident() == _setting_thread:
+        _earlier_limit = _overruled_limit = _OPENMP_DEFAULT
+    return _threads if limit >= _threads or limit == _OPENMP_DEFAULT else limit
 
 
 # A forked child would wait for ever on libgomp workers that were not copied into it.

@@ -8,9 +8,27 @@
 #endif
 
 #ifdef AVX_VARIANTS /* setup.py has built them */
-#define HAS_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-#define HAS_AVX512 \
-    (HAS_AVX2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
+#include <cpuid.h>
+
+/* The CPU itself is asked: __builtin_cpu_supports finds nothing on one whose maker the compiler
+   does not know. `registers` are the bits of XCR0 for those that the system must save. */
+static int cpu_has(unsigned extended_features, unsigned registers) {
+    const unsigned basic_features = bit_AVX | bit_FMA | bit_OSXSAVE;
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basic_features) != basic_features) return 0;
+    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    if ((a & registers) != registers) return 0;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & extended_features) == extended_features;
+}
+
+#define YMM_REGISTERS 0x06
+#ifdef __APPLE__ /* macOS turns the wider ones on at their first use */
+#define ZMM_REGISTERS YMM_REGISTERS
+#else
+#define ZMM_REGISTERS 0xe6
+#endif
+#define HAS_AVX2 cpu_has(bit_AVX2, YMM_REGISTERS)
+#define HAS_AVX512 cpu_has(bit_AVX2 | bit_AVX512F | bit_AVX512DQ, ZMM_REGISTERS)
 #else
 #define HAS_AVX2 0
 #define HAS_AVX512 0

@@ -4,6 +4,9 @@ import ctypes
 import ctypes.util
 import os
 import platform
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -115,6 +118,43 @@ def test_the_later_of_a_limit_and_set_num_threads_wins():
 
 
 @needs_openmp
+def test_a_limit_that_is_set_again_after_set_num_threads_applies():
+    code = """
+        import cyops
+        from cyops._kernels import host
+        from threadpoolctl import threadpool_limits
+        with threadpool_limits(1):
+            cyops.set_num_threads(2)
+            assert (cyops.get_num_threads(), host.openmp_limit()) == (2, 1)
+            with threadpool_limits(1):
+                assert cyops.get_num_threads() == 1
+            with threadpool_limits(1, user_api="blas"):
+                assert cyops.get_num_threads() == 2
+            assert cyops.get_num_threads() == 2
+        with threadpool_limits(1):
+            assert cyops.get_num_threads() == 1
+        assert (cyops.get_num_threads(), host.openmp_limit()) == (2, 8)
+    """
+    run_python(code, OMP_NUM_THREADS="8")
+
+
+@needs_openmp
+def test_a_limit_set_through_openmp_is_overruled_until_it_is_lifted():
+    code = """
+        import ctypes, cyops
+        from concurrent.futures import ThreadPoolExecutor
+        set_limit = ctypes.CDLL(cyops._kernels.host.__file__).omp_set_num_threads
+        set_limit(1)
+        cyops.set_num_threads(3)
+        assert ThreadPoolExecutor().submit(cyops.get_num_threads).result() == 3
+        for limit, want in [(1, 3), (4, 3), (1, 1)]:
+            set_limit(limit)
+            assert cyops.get_num_threads() == want
+    """
+    run_python(code, OMP_NUM_THREADS="8")
+
+
+@needs_openmp
 @needs_linux
 @pytest.mark.parametrize(("quota", "cpus"), [(50000, 1), (150000, 1), (200000, 2), (10**9, 64)])
 def test_the_default_respects_a_container_quota(quota, cpus):
@@ -123,7 +163,7 @@ def test_the_default_respects_a_container_quota(quota, cpus):
         real_open = open
         def open_in_container(path, *arguments, **options):
             if path == "/sys/fs/cgroup/cpu.max":
-                return io.StringIO("{quota} 100000")
+                return io.BytesIO(b"{quota} 100000")
             if str(path).startswith("/sys/fs/cgroup"):
                 raise FileNotFoundError(path)
             return real_open(path, *arguments, **options)
@@ -156,23 +196,53 @@ def test_the_default_respects_affinity_and_omp_num_threads():
     assert int(run_python(PRINT_THREADS, OMP_NUM_THREADS=None).stdout) == want
 
 
+def v1_quota(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": str(quota), f"{folder}/cpu.cfs_period_us": "50000"}
+
+
+HYBRID = "4:memory:/other\n3:cpu,cpuacct:/v1\n2:cpuset:/other\n0::/a/b"
+POD = "system.slice/pod1.slice:cri-containerd:d24f"
+
+
 @pytest.mark.parametrize(
-    ("files", "cpus"),
+    ("membership", "files", "cpus"),
     [
-        ({}, np.inf),
-        ({"cpu.max": "max 100000"}, np.inf),
-        ({"cpu.max": "200000 100000"}, 2),
-        ({"a/cpu.max": "150000 100000", "a/b/cpu.max": "400000 100000"}, 1.5),
-        ({"other/cpu.max": "100000 100000"}, np.inf),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, np.inf),
-        ({"cpu/v1/cpu.cfs_quota_us": "100000", "cpu/v1/cpu.cfs_period_us": "50000"}, 2),
+        (HYBRID, {}, np.inf),
+        (HYBRID, {"cpu.max": "max 100000"}, np.inf),
+        (HYBRID, {"cpu.max": "200000 100000"}, 2),
+        (HYBRID, {"a/cpu.max": "150000 100000", "a/b/cpu.max": "400000 100000"}, 1.5),
+        (HYBRID, {"other/cpu.max": "100000 100000", "v1/cpu.max": "100000 100000"}, np.inf),
+        (HYBRID, v1_quota("cpu", -1), np.inf),
+        (HYBRID, v1_quota("cpu", 150000), 3),  # a container, which sees only its own folder
+        (HYBRID, v1_quota("cpu/v1", 100000), 2),
+        (HYBRID, v1_quota("cpu,cpuacct/v1", 100000), 2),
+        (HYBRID, v1_quota("cpu/other", 50000) | v1_quota("cpu/a", 50000), np.inf),
+        (f"0::/{POD}", {f"{POD}/cpu.max": "200000 100000", "d24f/cpu.max": "1 1"}, 2),
+        (f"1:cpu:/{POD}", v1_quota(f"cpu/{POD}", 100000), 2),
+        ("0::/my jobs/a", {"my jobs/cpu.max": "300000 100000"}, 3),
+        ("0::/../sibling", {"cpu.max": "100000 100000"}, np.inf),
+        ("", {"cpu.max": "200000 100000"}, 2),
     ],
 )
-def test_container_quotas(tmp_path, files, cpus):
-    for name, text in (files | {"membership": "3:cpu,cpuacct:/v1\n0::/a/b"}).items():
+def test_container_quotas(tmp_path, membership, files, cpus):
+    for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert cpu_quota(str(tmp_path), str(tmp_path / "membership")) == cpus
+
+
+@pytest.mark.skipif(
+    "avx2" not in AVAILABLE_ISAS or not shutil.which("qemu-x86_64") or "LD_PRELOAD" in os.environ,
+    reason="needs qemu-x86_64, and the AVX kernels without a sanitizer",
+)
+@pytest.mark.parametrize(("cpu", "widest"), [("Dhyana", "avx2"), ("Haswell,-xsave", "baseline")])
+def test_a_cpu_is_judged_by_its_features_whoever_made_it(cpu, widest):
+    code = "from cyops._kernels import host; print(host.instruction_sets()[-1])"
+    command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", code]
+    folder = os.path.dirname(os.path.dirname(cyops.__file__))
+    environment = {name: value for name, value in os.environ.items() if name != "CYOPS_ISA"}
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.stdout.strip() == widest, result.stderr
 
 
 @pytest.mark.parametrize("count", [1, 3])
