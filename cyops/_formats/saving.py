@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._checks import Array
+from .._quantized import Matrix, from_stored, stored_arrays, to_stored
 from .._recurrent.kinds import KINDS
 from .._recurrent.spec import Spec, make_spec
 from .._recurrent.weights import check_names
@@ -23,17 +24,18 @@ if TYPE_CHECKING:
     from zipfile import ZipFile
 
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; a file has the oldest that can hold it
 _DESCRIPTION = ("format_version", "kind", "config")
 _DESCRIPTION_LIMIT = 2**16  # bytes in each of those entries
 _DIRECTORY_LIMIT = 2**24  # bytes in the zip's list of entries: room for 100,000 arrays
 
 
-def write(path: FilePath, spec: Spec, weights: Mapping[str, Array]) -> None:
+def write(path: FilePath, spec: Spec, weights: Mapping[str, Matrix]) -> None:
     import json
 
-    description = (np.int64(FORMAT_VERSION), spec.kind, json.dumps(spec.config()))
-    entries: dict = {**dict(zip(_DESCRIPTION, description, strict=True)), **weights}
+    version = 2 if spec.weight_dtype else 1
+    description = (np.int64(version), spec.kind, json.dumps(spec.config()))
+    entries: dict = {**dict(zip(_DESCRIPTION, description, strict=True)), **to_stored(weights)}
     with replacing(file_name(path)) as file:
         np.savez(file, **entries)
 
@@ -76,9 +78,9 @@ def _read_archive(archive: "ZipFile", file_size: int) -> tuple[str, Parts]:
     import json
 
     version = _entry(archive, "format_version", (), "qli", _DESCRIPTION_LIMIT).item()
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         advice = ": it needs a newer cyops" if version > FORMAT_VERSION else ""
-        raise ValueError(f"format_version must be {FORMAT_VERSION}, got {version}{advice}")
+        raise ValueError(f"format_version must be 1 to {FORMAT_VERSION}, got {version}{advice}")
     kind = _entry(archive, "kind", (), "U", _DESCRIPTION_LIMIT).item()
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, got {kind!r}")
@@ -86,19 +88,21 @@ def _read_archive(archive: "ZipFile", file_size: int) -> tuple[str, Parts]:
     spec = make_spec(kind, **config)
 
     names = [name.removesuffix(".npy") for name in archive.namelist()]
-    needed = spec.weight_count() * spec.dtype.itemsize
+    if spec.weight_dtype and version < 2:
+        raise ValueError(f"format_version must be 2 for a quantised layer, got {version}")
+    needed = spec.weight_count() * (1 if spec.weight_dtype else spec.dtype.itemsize)
     if needed > file_size or spec.num_layers > len(names):
         raise ValueError(
             f"its config needs {needed} bytes in {spec.num_layers} layers, but it has "
             f"{file_size} bytes in {len(names)} entries"
         )
-    shapes = spec.weight_shapes()
-    check_names(shapes, set(names).difference(_DESCRIPTION))
+    arrays = stored_arrays(spec.weight_shapes(), spec.dtype, spec.integer_dtypes())
+    check_names(arrays, set(names).difference(_DESCRIPTION))
     weights = {
-        name: _entry(archive, name, shape, spec.dtype.char, needed)
-        for name, shape in shapes.items()
+        name: _entry(archive, name, shape, dtype.char, file_size)
+        for name, (shape, dtype) in arrays.items()
     }
-    return kind, Parts(config, weights)
+    return kind, Parts(config, from_stored(weights))
 
 
 def read(path: FilePath) -> tuple[str, Parts]:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from .._checks import Array
 from .._lod import Indices, Layout
+from .._quantized import Matrix
 from .._recurrent.kinds import CellWeights, Formula
 from .host import Buffer
 
@@ -118,7 +119,7 @@ class Kernels(Protocol):
     # For the tests and the benchmark.
     def assign(self, work: dict[str, float], thread: int, threads: int) -> dict[str, Any]: ...
     def bare_product(
-        self, a: Array, weight: Array, c: Array, *, first_strip: int, backwards: bool
+        self, a: Array, weight: Matrix, c: Array, *, first_strip: int, backwards: bool
     ) -> None: ...
     def fma_loop(self, repeats: int, factor: float = 0.5) -> int: ...
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from .._arrays import any_overlap, copy_of
 from .._checks import (
@@ -17,6 +17,7 @@ from .._checks import (
     whole_numbers,
 )
 from .._lod import Indices, Layout, LoDLike, layout_of, single_steps
+from .._quantized import as_reals, dtype_name, from_stored, to_stored
 from .._recurrent.kinds import KINDS
 from .._recurrent.spec import Spec, make_spec
 from .._recurrent.stack import Stack
@@ -83,13 +84,23 @@ class Layer:
         return self._spec.config()
 
     def state_dict(self) -> dict[str, Array]:
-        """Copies of the weights, in PyTorch's names, shapes and gate order."""
+        """Copies of the weights, in PyTorch's names, shapes and gate order; dequantised."""
         weights = name_cells(self._spec, self._stack.weights)
-        return {name: array.copy() for name, array in weights.items()}
+        return {name: as_reals(array) for name, array in weights.items()}
 
     def load_state_dict(self, mapping: Mapping[str, Any]) -> None:
         """Replaces all the weights by copies of these. Calls under way finish with the old ones."""
         self._stack = Stack(self._formulas, copy_to_cells(self._spec, mapping))
+
+    def quantize(self: LayerT, dtype: DTypeLike, *, input_dtype: DTypeLike | None = None) -> LayerT:
+        """A copy for inference whose products are in "int8" or "int16". All else is float32.
+
+        `input_dtype` is that of the first layer's input product: by default, one step wider.
+        """
+        options = {"weight_dtype": dtype_name("dtype", dtype), "input_dtype": input_dtype}
+        layer = self._from_weights(self.config | options | {"dtype": "float32"}, self.state_dict())
+        vars(layer).update(vars(self))
+        return layer
 
     def zero_state(self, batch: int) -> State:
         """The state before the first step of `batch` sequences or streams."""
@@ -144,6 +155,11 @@ class Layer:
         `backward` holds its own copy of all that it needs, and may be called more than once. A
         gradient given as None counts as zero.
         """
+        if self._spec.weight_dtype:
+            raise ValueError(
+                f"vjp needs float weights, got {self._spec.weight_dtype}: train the float layer, "
+                "and quantize it afterwards"
+            )
         stack = self._stack
         x, layout = self._sequences(x, lod, batch_first)
         batch = len(layout.lengths)
@@ -195,17 +211,19 @@ class Layer:
     def __getstate__(self) -> dict[str, Any]:
         return {
             "config": self.config,
-            "weights": name_cells(self._spec, self._stack.weights),
+            "weights": to_stored(name_cells(self._spec, self._stack.weights)),
             "attributes": vars(self),  # a subclass's or the user's; cyops's own are in slots
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._start(make_spec(self._kind, **state["config"]), state["weights"])
+        self._start(make_spec(self._kind, **state["config"]), from_stored(state["weights"]))
         vars(self).update(state.get("attributes", {}))
 
     def __repr__(self) -> str:
         defaults = make_spec(self._kind, 1, 1).config()
         config = self.config
         sizes = [str(config.pop(name)) for name in ("input_size", "hidden_size")]
-        options = [f"{name}={value!r}" for name, value in config.items() if value != defaults[name]]
+        options = [
+            f"{name}={value!r}" for name, value in config.items() if value != defaults.get(name)
+        ]
         return f"{type(self).__name__}({', '.join(sizes + options)})"

@@ -86,12 +86,15 @@ class LSTM(PortableLayer):
         clip: float | None = None,
         dtype: DTypeLike = np.float32,
         rng: Any = None,
+        weight_dtype: DTypeLike | None = None,
+        input_dtype: DTypeLike | None = None,
         proj_size: int = 0,
         peepholes: bool = False,
     ) -> None:
         spec = make_spec(
             self._kind, input_size, hidden_size, num_layers, bidirectional=bidirectional,
             reverse=reverse, bias=bias, activations=activations, clip=clip, dtype=dtype,
+            weight_dtype=weight_dtype, input_dtype=input_dtype,
             proj_size=proj_size, peepholes=peepholes,
         )  # fmt: skip
         self._start(spec, None, rng)
@@ -119,11 +122,14 @@ class GRU(PortableLayer):
         clip: float | None = None,
         dtype: DTypeLike = np.float32,
         rng: Any = None,
+        weight_dtype: DTypeLike | None = None,
+        input_dtype: DTypeLike | None = None,
         reset_after: bool = True,
     ) -> None:
         spec = make_spec(
             self._kind, input_size, hidden_size, num_layers, bidirectional=bidirectional,
             reverse=reverse, bias=bias, activations=activations, clip=clip, dtype=dtype,
+            weight_dtype=weight_dtype, input_dtype=input_dtype,
             reset_after=reset_after,
         )  # fmt: skip
         self._start(spec, None, rng)
@@ -150,11 +156,14 @@ class RNN(PortableLayer):
         clip: float | None = None,
         dtype: DTypeLike = np.float32,
         rng: Any = None,
+        weight_dtype: DTypeLike | None = None,
+        input_dtype: DTypeLike | None = None,
         nonlinearity: str = "tanh",
     ) -> None:
         spec = make_spec(
             self._kind, input_size, hidden_size, num_layers, bidirectional=bidirectional,
             reverse=reverse, bias=bias, activations=activations, clip=clip, dtype=dtype,
+            weight_dtype=weight_dtype, input_dtype=input_dtype,
             nonlinearity=nonlinearity,
         )  # fmt: skip
         self._start(spec, None, rng)

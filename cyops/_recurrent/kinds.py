@@ -57,11 +57,14 @@ class Formula(NamedTuple):
 
 
 class CellWeights(NamedTuple):
-    """One direction of one layer, or its gradient, in PyTorch's shapes. Both biases or neither."""
+    """One direction of one layer, or its gradient, in PyTorch's shapes. Both biases or neither.
 
-    weight_ih: Array
-    weight_hh: Array
+    A matrix is an array or, in a layer for inference, a `Quantized`.
+    """
+
+    weight_ih: Any
+    weight_hh: Any
     bias_ih: Array | None = None
     bias_hh: Array | None = None
-    weight_hr: Array | None = None
+    weight_hr: Any = None
     weight_peephole: Array | None = None

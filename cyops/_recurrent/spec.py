@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._checks import choice, flag, float_dtype, integer
+from .._quantized import INTEGER_DTYPES, dtype_name
 from .kinds import KINDS, NONLINEARITIES, Activation, CellWeights, Formula
 
 # The default alpha and beta of each activation, as many as it takes.
@@ -48,6 +49,8 @@ class Spec(NamedTuple):
     peepholes: bool
     reset_after: bool
     nonlinearity: str
+    weight_dtype: str | None  # "int8" or "int16" if quantised
+    input_dtype: str | None  # then that of the first layer's input product
 
     @property
     def directions(self) -> int:
@@ -66,7 +69,10 @@ class Spec(NamedTuple):
             (name, alpha, beta) if ACTIVATION_PARAMETERS[name] else name
             for name, alpha, beta in self.activations
         ]
-        return config | {"activations": activations, "dtype": self.dtype.name}
+        config |= {"activations": activations, "dtype": self.dtype.name}
+        if self.weight_dtype:
+            config |= {"weight_dtype": self.weight_dtype, "input_dtype": self.input_dtype}
+        return config
 
     @property
     def state_sizes(self) -> tuple[int, ...]:
@@ -125,6 +131,20 @@ class Spec(NamedTuple):
             for field, shape in self.cell_shapes(layer).items()
         }
 
+    def integer_dtypes(self) -> dict[str, str]:
+        """Of the weights that are quantised, by the keys of `state_dict`."""
+        if not self.weight_dtype:
+            return {}
+        dtypes = {
+            field + suffix: self.input_dtype
+            if (layer, field) == (0, "weight_ih")
+            else self.weight_dtype
+            for layer, suffix in self.cells()
+            for field, shape in self.cell_shapes(layer).items()
+            if len(shape) == 2
+        }
+        return {name: dtype for name, dtype in dtypes.items() if dtype in INTEGER_DTYPES}
+
     def weight_count(self) -> int:
         first, upper = (sum(map(math.prod, self.cell_shapes(layer).values())) for layer in (0, 1))
         return self.directions * (first + (self.num_layers - 1) * upper)
@@ -167,6 +187,19 @@ def _activations(value: Any, count: int, directions: int) -> tuple[Activation, .
     return tuple(_activation(f"activations[{i}]", item) for i, item in enumerate(value))
 
 
+def _quantisation(weights: Any, inputs: Any, dtype: np.dtype) -> tuple[str | None, str | None]:
+    if weights is None:
+        if inputs is not None:
+            raise ValueError(f"input_dtype must be None without a weight_dtype, got {inputs!r}")
+        return None, None
+    weights = dtype_name("weight_dtype", weights)
+    if dtype != np.float32:
+        raise ValueError(f"dtype must be float32 for a quantised layer, got {dtype}")
+    if inputs is None:  # raw features span many decades, so their product is a step wider
+        return weights, "int16" if weights == "int8" else "float32"
+    return weights, dtype_name("input_dtype", inputs, (*INTEGER_DTYPES, "float32"))
+
+
 def make_spec(
     kind: str,
     input_size: int,
@@ -179,6 +212,8 @@ def make_spec(
     activations: Any = None,
     clip: float | None = None,
     dtype: DTypeLike = np.float32,
+    weight_dtype: DTypeLike | None = None,
+    input_dtype: DTypeLike | None = None,
     **own_options: Any,
 ) -> Spec:
     """`own_options` are those of this kind alone. The others' fields get their defaults."""
@@ -197,6 +232,7 @@ def make_spec(
         raise ValueError(
             f"nonlinearity must be left out or agree with activations, got {nonlinearity!r}"
         )
+    dtype = float_dtype("dtype", dtype)
     return Spec(
         kind,
         integer("input_size", input_size, minimum=1),
@@ -207,9 +243,10 @@ def make_spec(
         flag("bias", bias),
         activations,
         None if clip is None or math.isinf(clip) else float(clip),
-        float_dtype("dtype", dtype),
+        dtype,
         integer("proj_size", options["proj_size"], minimum=0),
         flag("peepholes", options["peepholes"]),
         flag("reset_after", options["reset_after"]),
         nonlinearity,
+        *_quantisation(weight_dtype, input_dtype, dtype),
     )

@@ -9,6 +9,7 @@ from .._arrays import empty, zeros
 from .._checks import Array
 from .._kernels import KERNELS
 from .._lod import Indices, Layout
+from .._quantized import Matrix, real_dtype
 from .._threads import get_num_threads
 from .kinds import CellWeights, Formula
 
@@ -35,7 +36,7 @@ class Stack:
     def __init__(self, directions: Sequence[Formula], weights: Sequence[CellWeights]) -> None:
         """`weights` runs layer by layer, then by direction, and must not change afterwards."""
         self.weights = weights
-        self.dtype = weights[0].weight_ih.dtype
+        self.dtype = real_dtype(weights[0].weight_hh)
         self._kernels = KERNELS[self.dtype]
         self._directions = count = len(directions)
         self.width = count * weights[0].weight_hh.shape[1]
@@ -174,12 +175,12 @@ class Stack:
         shape = (len(x), self.width) if x.ndim == 2 else (len(x), x.shape[1], self.width)
         return zeros(shape, self.dtype) if schedule.has_padding else empty(shape, self.dtype)
 
-    def _new_gradient(self, weight: Array | None, rows: int) -> Array | None:
+    def _new_gradient(self, weight: Matrix | None, rows: int) -> Array | None:
         if weight is None:
             return None
-        if weight.ndim == 1:
-            return np.zeros(len(weight), self.dtype)
-        shape = (len(weight), self._kernels.padded_width(weight.shape[1]))
+        if len(weight.shape) == 1:
+            return np.zeros(weight.shape, self.dtype)
+        shape = (weight.shape[0], self._kernels.padded_width(weight.shape[1]))
         return (empty if rows else zeros)(shape, self.dtype)
 
 

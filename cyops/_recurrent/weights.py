@@ -8,6 +8,7 @@ import numpy as np
 
 from .._arrays import copy_of
 from .._checks import Array, check_shape, real_array
+from .._quantized import Matrix, Quantized, check_finite, checked, quantize
 from .kinds import CellWeights
 from .spec import Spec
 
@@ -63,12 +64,19 @@ def copy_to_cells(spec: Spec, mapping: Mapping[str, Any]) -> list[CellWeights]:
     shapes = spec.weight_shapes()
     check_names(shapes, mapping)
 
-    def copy(name: str) -> Array | None:
+    integer_dtypes = spec.integer_dtypes()
+
+    def copy(name: str) -> Matrix | None:
         if name not in shapes:
             return None
+        if isinstance(mapping[name], Quantized):  # from a file or a pickle
+            return checked(name, mapping[name], integer_dtypes.get(name), shapes[name])
         array = weight_array(name, mapping[name])
         check_shape(name, array, shapes[name])
-        return copy_of(array, spec.dtype)
+        array = copy_of(array, spec.dtype)
+        if spec.weight_dtype:
+            check_finite(name, array)
+        return quantize(array, integer_dtypes[name]) if name in integer_dtypes else array
 
     return [
         CellWeights._make(copy(field + suffix) for field in CellWeights._fields)
@@ -76,7 +84,7 @@ def copy_to_cells(spec: Spec, mapping: Mapping[str, Any]) -> list[CellWeights]:
     ]
 
 
-def name_cells(spec: Spec, cells: Iterable[CellWeights]) -> dict[str, Array]:
+def name_cells(spec: Spec, cells: Iterable[CellWeights]) -> dict[str, Any]:
     return {
         field + suffix: array
         for (_, suffix), cell in zip(spec.cells(), cells, strict=True)

@@ -194,7 +194,7 @@ def test_a_file_from_a_machine_of_the_other_byte_order(path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2, "config": None}, "got 2: it needs a newer cyops"),
+        ({"format_version": 3, "config": None}, "got 3: it needs a newer cyops"),
         ({"format_version": None}, "no format_version"),
         ({"kind": "Transformer"}, "kind must be one of"),
         ({"config": "[" * 10000}, "cannot load"),

@@ -3,19 +3,11 @@
 import numpy as np
 import pytest
 from support import assert_same_bits
+from support.products import product
 
 from cyops._kernels import KERNELS
 
 pytestmark = [pytest.mark.kernels, pytest.mark.parametrize("dtype", list(KERNELS), ids=str)]
-
-
-def product(a, weight, start=0, first_strip=0, backwards=False):
-    """start + a @ weight.T. The row after the result must be left alone."""
-    kernels = KERNELS[a.dtype]
-    c = np.full((len(a) + 1, kernels.padded_width(len(weight))), start, a.dtype)
-    kernels.bare_product(a, weight, c, first_strip=first_strip, backwards=backwards)
-    assert (c[-1] == start).all()
-    return c[:-1, : len(weight)]
 
 
 @pytest.mark.parametrize("depth", [1, 2, 17, 511, 512, 513, 1100])

@@ -20,7 +20,7 @@ ROW_CONV = "x lod weight * batch_first=False out=None accumulate=False"
 CTC = "logits lod labels label_lod * blank=0 zero_infinity=False"
 LAYER = (
     "input_size hidden_size num_layers=1 * bidirectional=False reverse=False bias=True "
-    "activations=None clip=None dtype rng=None"
+    "activations=None clip=None dtype rng=None weight_dtype=None input_dtype=None"
 )
 SIGNATURES = {
     "LoD": "lengths",
@@ -56,6 +56,7 @@ SIGNATURES = {
     "LSTM.__call__": "self x lod=None state=None * batch_first=False",
     "LSTM.vjp": "self x lod=None state=None * batch_first=False",
     "LSTM.step": "self x state * streams=None",
+    "LSTM.quantize": "self dtype * input_dtype=None",
     "LSTM.zero_state": "self batch",
     "LSTM.load_state_dict": "self mapping",
     "LSTM.save": "self path",

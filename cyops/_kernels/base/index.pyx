@@ -6,13 +6,14 @@
 # memory.pyx, results.pyx and team.pyx serve the whole process, so host.pyx compiles them, once.
 
 cimport cython  # no-cython-lint
-from libc.math cimport INFINITY  # no-cython-lint
+from libc.math cimport INFINITY, NAN, sqrt  # no-cython-lint
 from libc.stdint cimport *
 from libc.string cimport memcpy, memset  # no-cython-lint: the other files use these
 
 from cyops._kernels.base.arrays cimport *
 from cyops._kernels.base.barrier cimport *
 from cyops._kernels.base.elementary cimport *
+from cyops._kernels.base.integers cimport *
 from cyops._kernels.base.ranges cimport *
 from cyops._kernels.base.rows cimport *
 from cyops._kernels.base.system cimport *

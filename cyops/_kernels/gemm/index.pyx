@@ -1,12 +1,16 @@
 # The one matrix product, and the packed matrices that it multiplies by.
 #
-# Offers: PackedMatrix, take_matrix, set_row, Product, gemm, multiply, TILE_ROWS, Weights,
-#     describe_weights, place_weights, pack_weights, take_transposed, pack_transposed, strips_of,
-#     source_rows, all_zero.
+# Offers: PackedMatrix, take_matrix, first_rows, set_row, is_integer, strip_work,
+#     rounded_width, round_row, as_operand, Product, gemm, multiply, TILE_ROWS,
+#     Weights, describe_weights, place_weights, pack_weights, take_transposed, pack_transposed,
+#     strips_of, source_rows, all_zero.
 # May use: base.
 
 include "packed.pyx"
+include "operands.pyx"
 include "float_tile.pyx"
+include "integer_tile.pyx"
 include "product.pyx"
+include "integer_weights.pyx"
 include "weights.pyx"
 include "bare_product.pyx"

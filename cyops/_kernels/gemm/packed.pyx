@@ -4,22 +4,69 @@
 # start at any strip, and threads can share a matrix by strips.
 
 cdef enum Format:
-    REAL_FORMAT  # a strip is `depth` vectors in a row
+    REAL_FORMAT   # a strip is `depth` vectors in a row
+    # Float32 modules only. A word holds consecutive numbers of one column, filled out with zeros.
+    # A strip is cut into vectors of WORD_LANES columns, and each has all its words in a row.
+    SHORT_FORMAT
+    BYTE_FORMAT
+
+cdef enum:
+    DEPTH_RUN = 512  # words that are summed before they join the total
+    # Words of bytes whose products are summed in 16 bits, which saves a third of the
+    # multiplications. _quantized.py scales the weights so that those sums fit.
+    CHAIN_WORDS = 4
 
 cdef struct PackedMatrix:
     Format format
     Py_ssize_t strip_count
-    Py_ssize_t depth  # may be lowered in a copy, to multiply by the first rows only
-    Rows strips       # a strip for a row
+    Py_ssize_t depth
+    Py_ssize_t words      # of a column; a real counts as one
+    Rows strips           # a vector of columns for a row
+    float* scales         # (columns,), for integers
+    int32_t* column_sums  # (runs, columns), for bytes
+
+
+cdef inline bint is_integer(const PackedMatrix* matrix) noexcept nogil:
+    return REAL_BITS == 32 and matrix.format in (SHORT_FORMAT, BYTE_FORMAT)
+
+
+cdef inline Py_ssize_t run_count(const PackedMatrix* matrix) noexcept nogil:
+    return max(1, ceil_div(matrix.words, DEPTH_RUN))
+
+
+cdef inline double strip_work(const PackedMatrix* matrix) noexcept nogil:
+    """What a row times a strip costs, in multiply-adds of vectors."""
+    return 1.3 * matrix.words if is_integer(matrix) else matrix.words
 
 
 cdef inline PackedMatrix take_matrix(
     Arena* arena, Py_ssize_t strip_count, Py_ssize_t depth
 ) noexcept nogil:
     """An unfilled matrix of reals."""
-    return PackedMatrix(
-        REAL_FORMAT, strip_count, depth, take_rows(arena, strip_count, depth * LANES)
-    )
+    cdef Rows strips = take_rows(arena, strip_count, depth * LANES)
+    return PackedMatrix(REAL_FORMAT, strip_count, depth, depth, strips, NULL, NULL)
+
+
+cdef inline PackedMatrix take_integer_matrix(
+    Arena* arena, Format format, Py_ssize_t strip_count, Py_ssize_t depth
+) noexcept nogil:
+    cdef PackedMatrix matrix
+    cdef Py_ssize_t columns = strip_count * LANES
+    matrix.format = format
+    matrix.strip_count = strip_count
+    matrix.depth = depth
+    matrix.words = ceil_div(depth, 2)
+    if format == BYTE_FORMAT:
+        matrix.words = ceil_div(depth, 4 * CHAIN_WORDS) * CHAIN_WORDS
+    matrix.strips = take_rows(arena, columns // WORD_LANES, matrix.words * WORD_LANES)
+    matrix.scales = <float*>take_bytes(arena, columns * sizeof(float))
+    matrix.column_sums = <int32_t*>take_bytes(arena, run_count(&matrix) * columns * sizeof(int32_t))
+    return matrix
+
+
+cdef inline PackedMatrix first_rows(const PackedMatrix* matrix, Py_ssize_t depth) noexcept nogil:
+    """Of a matrix of reals; or, with a depth of zero, of any."""
+    return PackedMatrix(REAL_FORMAT, matrix.strip_count, depth, depth, matrix.strips, NULL, NULL)
 
 
 cdef inline void set_row(

@@ -5,7 +5,8 @@
 
 cdef struct Weights:
     # The caller's (outputs, depth) array; gate g owns `units` rows from gate_rows[g].
-    const real* source
+    const real* source  # or integers, in C order
+    const float* scales  # (outputs,), for integers
     Py_ssize_t output_stride
     Py_ssize_t depth_stride
     Py_ssize_t gate_rows[4]
@@ -16,19 +17,27 @@ cdef struct Weights:
     Rows bias            # one packed row; NULL data for none
 
 
-cdef Weights describe_weights(const real[:, :] source, Py_ssize_t units, tuple gate_order):
-    """`source` is in C or Fortran order. `gate_order` says where it has each gate."""
+cdef Weights describe_weights(matrix, Py_ssize_t units, tuple gate_order):
+    """Of a `Quantized`, or an array in C or Fortran order. `gate_order` says where each gate is."""
     cdef Weights weights
+    cdef const real[:, :] source
     cdef int gate
     memset(&weights, 0, sizeof(Weights))
-    weights.source = &source[0, 0]
-    weights.output_stride = source.strides[0] // <Py_ssize_t>sizeof(real)
-    weights.depth_stride = source.strides[1] // <Py_ssize_t>sizeof(real)
     weights.gates = len(gate_order)
     weights.units = units
-    weights.depth = source.shape[1]
-    assert weights.gates <= 4 and (max(gate_order) + 1) * units <= source.shape[0]
-    assert weights.output_stride == 1 or weights.depth_stride == 1 or weights.depth <= 1
+    rows, weights.depth = matrix.shape
+    assert weights.gates <= 4 and (max(gate_order) + 1) * units <= rows
+    if isinstance(matrix, tuple):
+        assert REAL_BITS == 32 and view_of(matrix.scales).bytes == rows * sizeof(float)
+        weights.packed.format = BYTE_FORMAT if matrix.values.itemsize == 1 else SHORT_FORMAT
+        weights.source = <real*>view_of(matrix.values).data
+        weights.scales = <float*>view_of(matrix.scales).data
+    else:
+        source = matrix
+        weights.source = &source[0, 0]
+        weights.output_stride = source.strides[0] // <Py_ssize_t>sizeof(real)
+        weights.depth_stride = source.strides[1] // <Py_ssize_t>sizeof(real)
+        assert weights.output_stride == 1 or weights.depth_stride == 1 or weights.depth <= 1
     for gate in range(weights.gates):
         weights.gate_rows[gate] = gate_order[gate] * units
     return weights
@@ -36,7 +45,12 @@ cdef Weights describe_weights(const real[:, :] source, Py_ssize_t units, tuple g
 
 cdef void place_weights(Weights* weights, Arena* arena, bint biased) noexcept:
     cdef Py_ssize_t strip_count = weights.gates * ceil_div(weights.units, LANES)
-    weights.packed = take_matrix(arena, strip_count, weights.depth)
+    if is_integer(&weights.packed):
+        weights.packed = take_integer_matrix(
+            arena, weights.packed.format, strip_count, weights.depth
+        )
+    else:
+        weights.packed = take_matrix(arena, strip_count, weights.depth)
     if biased and strip_count:
         weights.bias.data = take_rows(arena, 1, strip_count * LANES).data
 
@@ -83,12 +97,15 @@ cdef void pack_strip(void* given, Py_ssize_t strip, int _thread) noexcept nogil:
     cdef Range rows = source_rows(weights, strip)
     cdef Py_ssize_t lanes = rows.stop - rows.start
     cdef real* packed = row_at(weights.packed.strips, strip)
-    fill_strip(
-        packed, weights.source + rows.start * weights.output_stride, lanes, weights.output_stride,
-        weights.depth, weights.depth_stride,
-    )
-    if job.checks_values and not all_finite(packed, weights.depth * LANES):
-        atomic_fetch_add(&job.infinite_strips, 1)
+    if is_integer(&weights.packed):
+        fill_integer_strip(&weights.packed, strip, <char*>weights.source, weights.scales, rows)
+    else:
+        fill_strip(
+            packed, weights.source + rows.start * weights.output_stride, lanes,
+            weights.output_stride, weights.depth, weights.depth_stride,
+        )
+        if job.checks_values and not all_finite(packed, weights.depth * LANES):
+            atomic_fetch_add(&job.infinite_strips, 1)
     cdef vec bias = splat(0)
     cdef int index
     if weights.bias.data != NULL:

@@ -37,8 +37,7 @@ cdef void add_weight_gradients(const Backward* run, Range matrices) noexcept nog
         for index in range(matrices.start, matrices.stop):
             if run.io.biases[index] != NULL:
                 add_lanes(run.io.biases[index] + rows.start, product.rows, column_sums)
-            operands = run.shared.operands[index]
-            operands.depth = run.filled
+            operands = first_rows(&run.shared.operands[index], run.filled)
             product.strips = Range(0, operands.strip_count)
             product.c = rows_from(run.io.weights[index], rows.start, 1)
             product.addend = Rows(NULL, 0) if run.is_first_chunk else product.c

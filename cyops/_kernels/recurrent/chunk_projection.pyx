@@ -39,7 +39,12 @@ cdef Py_ssize_t project_chunk(Forward* run, Py_ssize_t active, Py_ssize_t step) 
         run.chunk_steps += 1
         active = still_active(run, active, step)
     first = step_in_chunk(run.cell, CHUNK_ROWS, 0, count)
-    cdef Rows x = gathered(run.x, &rows[first], count, run.space.x)
+    cdef Rows x = run.space.rounded
+    if is_integer(&weights.packed):
+        for i in range(count):
+            round_row(&weights.packed, row_at(x, i), row_at(run.x, rows[first + i]))
+    else:
+        x = gathered(run.x, &rows[first], count, run.space.x)
     multiply(
         run.space.z, weights.bias, x, &weights.packed, count, strips_of(weights, run.blocks), False
     )

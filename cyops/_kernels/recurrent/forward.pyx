@@ -42,7 +42,8 @@ cdef void forward_phase(
     cdef bint backwards = step & 1
     cdef PackedMatrix matrix = weights.packed
     if step == 0 and phase == HIDDEN and run.starts_at_zero:
-        matrix.depth = 0
+        matrix = first_rows(&matrix, 0)
+    operand = as_operand(&matrix, operand, active, run.space.rounded)
     cdef Py_ssize_t index, i
     cdef Range blocks
     cdef const Sequence* sequence
@@ -94,6 +95,7 @@ cdef void forward_step(
     if has_two_phases(run.cell):
         wait_for_all(run.space.barrier, run.part.members)
         if run.cell.is_projected:
+            m = as_operand(&second.packed, m, active, run.space.rounded)
             multiply(new_h, second.bias, m, &second.packed, active, run.output_blocks, step & 1)
         else:
             forward_phase(run, SECOND, m, z, new_h, active, step)

@@ -28,6 +28,7 @@ cdef struct ForwardSpace:
     Rows z     # (chunk, gates * units): the input product
     Rows zh    # (subbatch, gates * units): the recurrent product, if it is kept apart
     Rows c     # (subbatch, units)
+    Rows rounded  # (chunk, any depth): the operand of an integer product
 
 cdef struct Forward:
     # One thread's view of one subbatch.
@@ -50,14 +51,19 @@ cdef ForwardSpace forward_space(Arena* arena, const Cell* cell, const Batch* bat
     cdef Py_ssize_t chunk = min(batch.rows, <Py_ssize_t>CHUNK_ROWS)
     cdef Py_ssize_t width = cell.weights[INPUT].packed.strip_count * LANES
     cdef ForwardSpace space
+    cdef int index
     space.barrier = <Barrier*>take_bytes(arena, sizeof(Barrier))
     space.h[0] = take_rows(arena, subbatch, cell.outputs)
     space.h[1] = take_rows(arena, subbatch, cell.outputs)
     space.m = take_rows(arena, subbatch, cell.units)
-    space.x = take_rows(arena, chunk, cell.inputs)
+    space.x = take_rows(arena, 0 if is_integer(&cell.weights[INPUT].packed) else chunk, cell.inputs)
     space.z = take_rows(arena, chunk, width)
     space.zh = take_rows(arena, subbatch, width if cell.traits.keeps_product_apart else 0)
     space.c = take_rows(arena, subbatch, cell.units)
+    width = 0
+    for index in range(MATRICES):
+        width = max(width, rounded_width(&cell.weights[index].packed))
+    space.rounded = take_rows(arena, chunk if width else 0, width)
     return space
 
 

@@ -38,7 +38,7 @@ cdef inline double work_per_row(const Cell* cell, int first_matrix) noexcept nog
     cdef int index
     for index in range(first_matrix, MATRICES):
         matrix = &cell.weights[index].packed
-        work += matrix.strip_count * (matrix.depth + WORK_PER_STRIP)
+        work += matrix.strip_count * (strip_work(matrix) + WORK_PER_STRIP)
     return work
 
 

@@ -1,0 +1,130 @@
+/* The integer side of simd.h: products of 8-bit and of 16-bit numbers, with exact 32-bit sums.
+ *
+ * A word is 32 bits: four bytes, two shorts, or one sum. A product multiplies two words part by part
+ * and adds up the parts. A chain holds some products in whatever form is quickest, until they join
+ * the sums. Vectors have at most 256 bits, as AVX-512F lacks these instructions.
+ */
+#pragma once
+#include "simd.h"
+
+#define WORD_BYTES (VECTOR_BYTES < 32 ? VECTOR_BYTES : 32)
+#define WORD_LANES (WORD_BYTES / 4)
+
+typedef uint32_t words __attribute__((vector_size(WORD_BYTES), aligned(4), may_alias));
+typedef int32_t signed_words __attribute__((vector_size(WORD_BYTES)));
+typedef uint16_t shorts __attribute__((vector_size(WORD_BYTES)));
+typedef int16_t signed_shorts __attribute__((vector_size(WORD_BYTES)));
+typedef float floats __attribute__((vector_size(WORD_BYTES), aligned(4), may_alias));
+typedef uint32_t any_word __attribute__((may_alias));
+
+#if WORD_BYTES == 32 && defined(__AVX2__) && defined(__FMA__)
+#define WORDS_AVX2
+#elif WORD_BYTES == 16 && defined(__SSE2__)
+#define WORDS_SSE2
+#endif
+
+SIMD words load_words(const void *from) { return *(const words *)from; }
+SIMD words splat_word(const void *from) { return (words){0} + *(const any_word *)from; }
+
+/* Fixes a value in a register, so that GCC does not rearrange a tile's sums and run out of them. */
+SIMD words held_words(words v) {
+#if defined(WORDS_AVX2) || defined(WORDS_SSE2)
+    __asm__("" : "+x"(v));
+#endif
+    return v;
+}
+
+#ifdef USE_NEON
+typedef struct { words low, high; } chain;
+SIMD chain empty_chain(void) { return (chain){{0}, {0}}; }
+
+SIMD chain add_shorts(chain sums, words a, words b) {
+    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return (chain){(words)vmlal_s16((int32x4_t)sums.low, vget_low_s16(x), vget_low_s16(y)),
+                   (words)vmlal_high_s16((int32x4_t)sums.high, x, y)};
+}
+SIMD words sum_of_shorts(chain sums) {
+    return (words)vpaddq_s32((int32x4_t)sums.low, (int32x4_t)sums.high);
+}
+
+#ifdef __ARM_FEATURE_DOTPROD
+SIMD chain add_bytes(chain sums, words a, words b) {
+    return (chain){(words)vdotq_s32((int32x4_t)sums.low, (int8x16_t)a, (int8x16_t)b), sums.high};
+}
+SIMD words sum_of_bytes(chain sums) { return sums.low; }
+#else
+SIMD chain add_bytes(chain sums, words a, words b) {
+    int8x16_t x = (int8x16_t)a, y = (int8x16_t)b;
+    return (chain){(words)vmlal_s8((int16x8_t)sums.low, vget_low_s8(x), vget_low_s8(y)),
+                   (words)vmlal_high_s8((int16x8_t)sums.high, x, y)};
+}
+SIMD words sum_of_bytes(chain sums) {
+    return (words)vpaddq_s32(vpaddlq_s16((int16x8_t)sums.low), vpaddlq_s16((int16x8_t)sums.high));
+}
+#endif
+
+#else
+typedef words chain;
+SIMD chain empty_chain(void) { return (chain){0}; }
+
+SIMD words short_products(words a, words b) {
+#if defined(WORDS_AVX2)
+    return (words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(WORDS_SSE2)
+    return (words)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+    return (words)(((signed_words)(a << 16) >> 16) * ((signed_words)(b << 16) >> 16))
+         + (words)(((signed_words)a >> 16) * ((signed_words)b >> 16));
+#endif
+}
+
+/* Sums of shorts may wrap on the way, if the whole fits 32 bits. */
+SIMD chain add_shorts(chain sums, words a, words b) {
+    return held_words(sums + short_products(a, b));
+}
+SIMD words sum_of_shorts(chain sums) { return sums; }
+
+/* a has bytes from 0 to 127, and b signed ones. Each half of a word has a sum of only 16 bits. */
+SIMD chain add_bytes(chain sums, words a, words b) {
+#if defined(WORDS_AVX2)
+    shorts pairs = (shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+#else
+    shorts pairs = ((shorts)a & 255) * (shorts)((signed_shorts)((shorts)b << 8) >> 8)
+                 + ((shorts)a >> 8) * (shorts)((signed_shorts)b >> 8);
+#endif
+    return held_words((words)((shorts)sums + pairs));
+}
+SIMD words sum_of_bytes(chain sums) { return short_products(sums, (words){0} + 0x10001); }
+#endif
+
+/* c = sums * (row_scale * scales) + addend. */
+SIMD void store_scaled(void *c, words sums, float row_scale, const void *scales, const void *addend) {
+    floats value = __builtin_convertvector((signed_words)sums, floats);
+    floats scale = row_scale * *(const floats *)scales;
+    floats start = *(const floats *)addend;
+#if defined(WORDS_AVX2)
+    *(floats *)c = _mm256_fmadd_ps(value, scale, start);
+#else
+    *(floats *)c = value * scale + start;
+#endif
+}
+
+/* Adding WHOLE_ROUNDER rounds to a whole number and leaves it in the low bits. */
+#define WHOLE_ROUNDER ((real)((real_bits)3 << (MANTISSA_BITS - 1)))
+
+/* The low byte or short of each lane. */
+SIMD void store_low_bytes(void *to, vec v) {
+#if defined(USE_AVX2) && REAL_BITS == 32
+    __m256i picked = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+    __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(picked),
+                                        _mm256_extracti128_si256(picked, 1));
+    _mm_storel_epi64(to, joined);
+#else
+    typedef uint8_t narrow __attribute__((vector_size(LANES), aligned(1), may_alias));
+    *(narrow *)to = __builtin_convertvector((uvec)v, narrow);
+#endif
+}
+SIMD void store_low_shorts(void *to, vec v) {
+    typedef uint16_t narrow __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    *(narrow *)to = __builtin_convertvector((uvec)v, narrow);
+}

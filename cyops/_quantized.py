@@ -1,0 +1,146 @@
+"""Matrices of int8 or int16 weights with a scale for each row, and the limits that they keep to.
+
+The limits are what lets the kernels' sums be exact, so weights from a file are checked too.
+
+- int8: of each 16 columns, the products with columns 0, 1, 4, 5, 8, 9, 12 and 13 are summed in 16
+  bits, and so are the others. The inputs are 0 to 127, so the positive weights of such a chain add
+  up to at most 258, and the negative ones likewise.
+- int16: a row's Euclidean norm is at most 46340, as the inputs' is, so a product is below 2**31.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._checks import Array, check_shape, clean
+
+INTEGER_DTYPES = ("int8", "int16")
+_FLOAT32 = np.dtype(np.float32)
+_LARGEST_LOAD = {"int8": 258, "int16": 46340}
+_SCALE = "_scale"  # after a matrix's name, for its scales in a file or a pickle
+
+
+class Quantized(NamedTuple):
+    """The matrix `values * scales[:, None]`."""
+
+    values: Array  # (outputs, depth), int8 or int16
+    scales: Array  # (outputs,), float32
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+
+Matrix = Array | Quantized
+
+
+def dtype_name(argument: str, value: Any, options: Collection[str] = INTEGER_DTYPES) -> str:
+    """One of `options`, given as a name in any letter case or as a NumPy type."""
+    refusal = f"{argument} must be one of {', '.join(options)}, got {value!r}"
+    try:
+        name = np.dtype(value.lower() if isinstance(value, str) else value).name
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise (ValueError if isinstance(value, str) else TypeError)(refusal) from error
+    if name not in options:
+        raise ValueError(refusal)
+    return name
+
+
+def check_finite(name: str, array: Array) -> None:
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite in float32 to be quantised, got NaN or infinity")
+
+
+def _load(rows: Array, dtype: str) -> Array:
+    """What `_LARGEST_LOAD` bounds, for each row. Exact for whole numbers."""
+    if dtype == "int16":
+        return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+    padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % 16))).astype(np.float32, copy=False)
+    words = padded.reshape(len(rows), padded.shape[1] // 16, 4, 2, 2)
+    total, magnitude = (np.einsum("rnwhb->rnh", part) for part in (words, np.abs(words)))
+    return (magnitude + np.abs(total)).max(axis=(1, 2)) / 2
+
+
+def quantize(matrix: Array, dtype: str) -> Quantized:
+    """Of finite float32 weights, as finely as the limits allow.
+
+    A row's largest weight becomes a whole number of steps. A row that was quantised before is
+    recognised among the neighbouring numbers, and keeps its integers.
+    """
+    peaks = np.maximum(np.abs(matrix).max(axis=1), np.float32(1e-30))
+    unit = matrix / peaks[:, None]
+    largest, limit = np.iinfo(dtype).max, _LARGEST_LOAD[dtype]
+    # Rounding moves a weight by at most a half, and at most doubles it.
+    rounding = 4 if dtype == "int8" else min(0.5 * matrix.shape[1] ** 0.5 + 1, limit / 2 + 1)
+    safe = np.floor((limit - rounding) / np.maximum(_load(unit, dtype), 1e-3)).astype(np.float32)
+    steps = np.clip(safe, 1, largest)
+    least_error = np.full(len(matrix), 0.01, np.float32)
+    for offset in (0, 1, -1, 2, -2, 3, -3):
+        candidate = np.clip(safe + offset, 1, largest)
+        exact = unit * candidate[:, None]
+        values = np.rint(exact)
+        error = np.abs(exact - values).max(axis=1)
+        (rows,) = (error < least_error).nonzero()
+        rows = rows[_load(values[rows], dtype) <= limit]
+        steps[rows], least_error[rows] = candidate[rows], error[rows]
+    return Quantized(np.rint(unit * steps[:, None]).astype(dtype), peaks / steps)
+
+
+def checked(name: str, matrix: Quantized, dtype: str | None, shape: tuple[int, ...]) -> Quantized:
+    """`matrix` as the kernels need it, once it is seen to keep to the limits."""
+    if dtype is None or matrix.values.dtype.name != dtype:
+        raise ValueError(f"{name} must be {dtype or 'floating point'}, got {matrix.values.dtype}")
+    check_shape(name, matrix.values, shape)
+    scales = clean(name + _SCALE, matrix.scales, _FLOAT32)
+    check_shape(name + _SCALE, scales, shape[:1])
+    check_finite(name + _SCALE, scales)
+    values = clean(name, matrix.values, np.dtype(dtype))
+    if (load := _load(values, dtype).max()) > _LARGEST_LOAD[dtype]:
+        raise ValueError(
+            f"{name} must be as quantize makes it, got a row whose sums could overflow: "
+            f"{load:.0f} is above {_LARGEST_LOAD[dtype]}"
+        )
+    return Quantized(values, scales)
+
+
+def real_dtype(matrix: Matrix) -> np.dtype:
+    """That of its products."""
+    return _FLOAT32 if isinstance(matrix, Quantized) else matrix.dtype
+
+
+def as_reals(matrix: Matrix) -> Array:
+    """A new array."""
+    if isinstance(matrix, Quantized):
+        return matrix.values * matrix.scales[:, None]
+    return matrix.copy()
+
+
+def to_stored(weights: Mapping[str, Matrix]) -> dict[str, Array]:
+    """Plain arrays, for a file or a pickle."""
+    arrays = {}
+    for name, matrix in weights.items():
+        if isinstance(matrix, Quantized):
+            arrays[name], arrays[name + _SCALE] = matrix
+        else:
+            arrays[name] = matrix
+    return arrays
+
+
+def from_stored(arrays: Mapping[str, Array]) -> dict[str, Any]:
+    """The inverse of `to_stored`. Its matrices are not yet `checked`."""
+    return {
+        name: Quantized(array, arrays[name + _SCALE]) if name + _SCALE in arrays else array
+        for name, array in arrays.items()
+        if not name.endswith(_SCALE)
+    }
+
+
+def stored_arrays(
+    shapes: Mapping[str, tuple[int, ...]], dtype: np.dtype, integer_dtypes: Mapping[str, str]
+) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+    """The shapes and dtypes that `to_stored` gives for weights of these."""
+    arrays = {
+        name: (shape, np.dtype(integer_dtypes.get(name, dtype))) for name, shape in shapes.items()
+    }
+    return arrays | {name + _SCALE: (shapes[name][:1], _FLOAT32) for name in integer_dtypes}
