@@ -1,7 +1,7 @@
 """The benchmark's rows, and the seeded float32 inputs that every contender starts from."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -24,7 +24,11 @@ class Case:
     group: str = ""
     gradient: bool = False
     neighbour: bool = False  # an odd size, summarised apart from the main rows
-    tolerance: ClassVar[float] = 1e-4  # on max|got - want| / max|want|
+
+    @property
+    def tolerance(self) -> float:
+        """On max|got - want| / max|want|."""
+        return 1e-4
 
     def flops(self) -> int:
         """Count the multiplications and additions that the result needs; 0 if they do not rule."""
@@ -42,6 +46,7 @@ class Recurrent(Case):
     directions: int
     lengths: tuple[int, ...]
     call: Literal["layer", "step", "operator"] = "layer"
+    quantised: str = ""  # "int8" or "int16"; peers then race in float32, and in int8 against int8
 
     @property
     def ragged(self) -> bool:
@@ -95,6 +100,8 @@ class Recurrent(Case):
         return padded
 
     def flops(self) -> int:
+        if self.quantised:
+            return 0
         rows = sum(self.lengths)
         rows_with_state = rows if self.call == "step" else rows - len(self.lengths)
         per_gate_unit = sum(
@@ -162,7 +169,10 @@ class CTC(Case):
     batch: int
     classes: int
     label_length: int
-    tolerance: ClassVar[float] = 2e-3  # float32 sums of log-probabilities reach several hundred
+
+    @property
+    def tolerance(self) -> float:
+        return 2e-3  # float32 sums of log-probabilities reach several hundred
 
     def logits(self) -> np.ndarray:
         return noise(0, self.batch, self.steps, self.classes, bound=2)
@@ -204,6 +214,7 @@ LAYERS = [
     Recurrent("gru333b3", "GRU", 90, 333, 1, 1, between(3, 50, 90), neighbour=True),
     Recurrent("rnn200b37", "RNN", 150, 200, 2, 2, (70,) * 37, neighbour=True),
 ]
+SHORT_CALLS = ("tiny", "frame")  # whose time is not in their arithmetic
 LAYER = {case.name: case for case in LAYERS}
 TRAINING = [replace(case, gradient=True) for case in LAYERS if len(case.lengths) > 1]
 OPERATORS: list[Case] = [
@@ -228,6 +239,10 @@ GROUPS: dict[str, list[Case]] = {
         LogSoftmax("log_softmax_grad", (1024, 1024), gradient=True),
     ],
     "inference": [*LAYERS],
+    **{
+        dtype: [replace(case, quantised=dtype) for case in LAYERS if case.name not in SHORT_CALLS]
+        for dtype in ("int8", "int16")
+    },
     "step": [replace(LAYER["frame"], call="step")],
     "training": [*TRAINING],
     "row_conv": [*ROW_CONV],

@@ -30,6 +30,7 @@ class Lane:
     threads: int
     samples: list[float] = field(default_factory=list)
     rounds: list[int] = field(default_factory=list)  # in which the samples were taken
+    error: float | None = None  # of quantised arithmetic
 
     @property
     def seconds(self) -> float:
@@ -75,6 +76,10 @@ def check(got: Arrays, want: Arrays, rows: slice, tolerance: float) -> None:
             raise ContenderError(f"{name} is off by {error:.1e}")
 
 
+def relative_error(got: np.ndarray, want: np.ndarray) -> float:
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
+
+
 def qualify(case: Case, workers: list[Worker], row: Row) -> Iterator[tuple[Worker, Lane]]:
     """Yield the variants whose results are right, and note the others in `row`."""
     reference = next(plain_numpy.entries(case, 1))
@@ -95,9 +100,12 @@ def qualify(case: Case, workers: list[Worker], row: Row) -> Iterator[tuple[Worke
         with noting_failure(worker.contender, worker.threads):
             for name in worker.ask("prepare", case, worker.threads):
                 with noting_failure(name, worker.threads):
-                    got, rows = worker.ask("compute", name)
-                    check(got, want, rows, case.tolerance)
-                    yield worker, Lane(name, contender.role, worker.threads)
+                    got, rows, tolerance = worker.ask("compute", name)
+                    check(got, want, rows, tolerance or case.tolerance)
+                    lane = Lane(name, contender.role, worker.threads)
+                    if tolerance:
+                        lane.error = relative_error(got["y"][rows], want["y"][rows])
+                    yield worker, lane
 
 
 def due(lane: Lane, lanes: list[Lane], round_number: int) -> bool:

@@ -38,6 +38,8 @@ def standing_line(standing: Standing) -> dict[str, str]:
         "fastest peer": peer.name if peer else "",
         "its time": duration(peer.seconds) if peer else "",
         "ratio": figure(standing.ratio()),
+        "error": figure(standing.ours.error, ".1e"),
+        "its error": figure(peer.error, ".1e") if peer else "",
         "to NumPy": figure(standing.ratio("baseline")),
         "of FMA peak": figure(standing.share_of_peak(), ".0%"),
         "to 1 thread": figure(standing.thread_gain()),
@@ -67,6 +69,7 @@ def lane_lines(row: Row) -> list[dict[str, str]]:
             "contender": lane.name,
             "median": duration(lane.seconds),
             "range": f"{duration(min(lane.samples))} to {duration(max(lane.samples))}",
+            "error": figure(lane.error, ".1e"),
             "slices": str(len(lane.samples)),
         }
         for lane in sorted(row.lanes, key=lambda lane: (lane.threads, lane.seconds))

@@ -69,6 +69,6 @@ def tables(rows: list[Row]) -> dict[str, list[Standing]]:
     for row in rows:
         for lane in row.lanes:
             if lane.role == "ours":
-                title = row.group if lane.name == "cyops" else f"{row.group} through {lane.name}"
+                title = row.group if lane.name == "cyops" else f"{row.group}: {lane.name}"
                 found.setdefault(title, []).append(Standing(row, lane))
     return found

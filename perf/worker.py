@@ -97,9 +97,9 @@ class Server:
         self.entries = {entry.name: entry for entry in self.module.entries(case, threads)}
         return list(self.entries)
 
-    def compute(self, name: str) -> tuple[Arrays, slice]:
+    def compute(self, name: str) -> tuple[Arrays, slice, float | None]:
         entry = self.entries[name]
-        return entry.read(entry.call()), entry.rows
+        return entry.read(entry.call()), entry.rows, entry.tolerance
 
     def time(self, name: str, seconds: float) -> float:
         return time_slice(self.entries[name].call, seconds)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from perf.cases import Arrays, Case
 
 PEAK_FLOPS_PER_THREAD = 1_000_000_000  # the work in one call of the "peak" contender
+TOLERANCES = {"int8": 0.1, "int16": 1e-3}  # enough to tell rounding from a wrong result
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Entry:
     call: Callable[[], Any]
     read: Callable[[Any], Arrays]  # from the call's result to the reference's names and layout
     rows: slice = field(default_factory=lambda: slice(None))  # those that match the reference
+    tolerance: float | None = None  # in place of the case's, for quantised arithmetic
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""cyops through its public NumPy interface."""
+"""cyops through its public NumPy interface. Lengths are plain lists, as each batch has new ones."""
 
 from collections.abc import Iterator
 from functools import singledispatch
@@ -19,14 +19,33 @@ from perf.cases import (
     RowConv,
     reorder_gates,
 )
-from perf.contenders import Entry
+from perf.contenders import TOLERANCES, Entry
 
 VERSION = f"cyops {cyops.__version__} ({ISA})"
 
 
 def entries(case: Case, threads: int) -> Iterator[Entry]:
     cyops.set_num_threads(threads)
-    yield entry(case)
+    if isinstance(case, Recurrent) and case.quantised:
+        yield quantised("cyops", case, case.quantised)
+        yield quantised("default input_dtype", case, None)
+    else:
+        yield entry(case)
+
+
+def make_layer(case: Recurrent) -> Any:
+    layer = getattr(cyops, case.cell)(
+        case.inputs, case.hidden, case.layers, bidirectional=case.directions == 2
+    )
+    layer.load_state_dict(case.weights())
+    return layer
+
+
+def quantised(name: str, case: Recurrent, input_dtype: str | None) -> Entry:
+    x, lod = case.x(), list(case.lengths)
+    layer = make_layer(case).quantize(case.quantised, input_dtype=input_dtype)
+    tolerance = TOLERANCES[case.quantised]
+    return Entry(name, lambda: layer(x, lod), lambda result: {"y": result[0]}, tolerance=tolerance)
 
 
 @singledispatch
@@ -38,11 +57,8 @@ def entry(case: Case) -> Entry:
 def recurrent(case: Recurrent) -> Entry:
     if case.call == "operator":
         return rnn(case) if case.cell == "RNN" else fusion(case)
-    x, lod, weights = case.x(), cyops.LoD(case.lengths), case.weights()
-    layer = getattr(cyops, case.cell)(
-        case.inputs, case.hidden, case.layers, bidirectional=case.directions == 2
-    )
-    layer.load_state_dict(weights)
+    x, lod, weights = case.x(), list(case.lengths), case.weights()
+    layer = make_layer(case)
     if case.call == "step":
         state = tuple(case.state())
         return Entry("cyops", lambda: layer.step(x, state), lambda y: {"y": y})
@@ -81,7 +97,7 @@ def from_paddle(case: Recurrent, grads: Any) -> Arrays:
 
 def fusion(case: Recurrent) -> Entry:
     operator = getattr(cyops, f"fusion_{case.cell.lower()}{'_grad' * case.gradient}")
-    arguments = (case.x(), cyops.LoD(case.lengths), *to_paddle(case, case.weights()))
+    arguments = (case.x(), list(case.lengths), *to_paddle(case, case.weights()))
     options = {"origin_mode": True} if case.cell == "GRU" else {}
     if case.gradient:
         grad_y = case.grad_y()
@@ -124,7 +140,7 @@ def rnn(case: Recurrent) -> Entry:
 
 @entry.register
 def row_conv(case: RowConv) -> Entry:
-    x, lod, weight = case.x(), cyops.LoD([case.rows]), case.weight()
+    x, lod, weight = case.x(), [case.rows], case.weight()
     if not case.gradient:
         return Entry("cyops", lambda: cyops.row_conv(x, lod, weight), lambda y: {"y": y})
     dy = case.grad_y()
@@ -148,8 +164,8 @@ def reshape(case: Reshape) -> Entry:
 
 @entry.register
 def ctc(case: CTC) -> Entry:
-    logits, lod = cyops.pack(list(case.logits()))
-    labels, label_lod = case.labels().ravel(), cyops.LoD([case.label_length] * case.batch)
+    logits, lod = np.concatenate(case.logits()), [case.steps] * case.batch
+    labels, label_lod = case.labels().ravel(), [case.label_length] * case.batch
     return Entry(
         "cyops",
         lambda: cyops.ctc_loss_and_grad(logits, lod, labels, label_lod),

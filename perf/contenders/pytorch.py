@@ -1,7 +1,9 @@
 """PyTorch in eager mode, on input that is already padded, packed or transposed."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial, singledispatch
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 from perf.cases import CTC, Arrays, Case, LogSoftmax, Recurrent, Reshape, RowConv
-from perf.contenders import Entry
+from perf.contenders import TOLERANCES, Entry
 
 VERSION = f"PyTorch {torch.__version__}"
 tensor = torch.from_numpy
@@ -40,11 +42,30 @@ def recurrent(case: Recurrent) -> Iterator[Entry]:
     elif not case.reset_before:
         yield module_entry("PyTorch padded", getattr(torch.nn, case.cell), case, packed=False)
         yield module_entry("PyTorch packed", getattr(torch.nn, case.cell), case, packed=True)
+    if case.quantised == "int8" and case.cell != "RNN":
+        for form in ("padded", "packed"):
+            name, kind = f"PyTorch {form} int8", getattr(torch.nn, case.cell)
+            entry = module_entry(name, kind, case, packed=form == "packed", convert=quantised)
+            yield replace(entry, tolerance=TOLERANCES["int8"])
 
 
-def module_entry(name: str, module_type: type, case: Recurrent, *, packed: bool) -> Entry:
+def quantised(module: torch.nn.Module) -> torch.nn.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it is deprecated, but nothing else quantises these cells
+        return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(module))[0]
+
+
+def module_entry(
+    name: str,
+    module_type: type,
+    case: Recurrent,
+    *,
+    packed: bool,
+    convert: Callable[[Any], Any] = lambda module: module,
+) -> Entry:
     module = module_type(case.inputs, case.hidden, case.layers, bidirectional=case.directions == 2)
     module.load_state_dict({key: tensor(weight) for key, weight in case.weights().items()})
+    module = convert(module)
     sequences = torch.arange(sum(case.lengths)).split(list(case.lengths))
     packing = pack_sequence(sorted(sequences, key=len, reverse=True))
     order = packing.data.numpy()
