@@ -15,8 +15,8 @@ import numpy as np
 from .._checks import Array
 from .._quantized import Matrix, from_stored, stored_arrays, to_stored
 from .._recurrent.kinds import KINDS
-from .._recurrent.spec import Spec, make_spec
-from .._recurrent.weights import check_names
+from .._recurrent.spec import make_spec
+from .._recurrent.weights import LayerSpec, check_names
 from .files import FilePath, file_name, regular_file, replacing
 from .foreign import Parts
 
@@ -30,7 +30,7 @@ _DESCRIPTION_LIMIT = 2**16  # bytes in each of those entries
 _DIRECTORY_LIMIT = 2**24  # bytes in the zip's list of entries: room for 100,000 arrays
 
 
-def write(path: FilePath, spec: Spec, weights: Mapping[str, Matrix]) -> None:
+def write(path: FilePath, spec: LayerSpec, weights: Mapping[str, Matrix]) -> None:
     import json
 
     version = 2 if spec.weight_dtype else 1

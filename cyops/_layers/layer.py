@@ -1,7 +1,7 @@
-"""What LSTM, GRU and RNN have in common: running, stepping, gradients and weights."""
+"""What LSTM, GRU and RNN have in common: running, stepping and gradients."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -17,14 +17,14 @@ from .._checks import (
     whole_numbers,
 )
 from .._lod import Indices, Layout, LoDLike, layout_of, single_steps
-from .._quantized import as_reals, dtype_name, from_stored, to_stored
+from .._quantized import Matrix
 from .._recurrent.kinds import KINDS
 from .._recurrent.spec import Spec, make_spec
 from .._recurrent.stack import Stack
-from .._recurrent.weights import copy_to_cells, name_cells, random_weights
+from .._recurrent.weights import name_cells, to_cells
+from .base import BaseLayer, LayerT
 
 State = Any  # an array (layers * directions, batch, size), or a pair (h, c) of them for an LSTM
-LayerT = TypeVar("LayerT", bound="Layer")
 
 
 class LayerGradients(NamedTuple):
@@ -53,54 +53,36 @@ def _checked_streams(streams: ArrayLike, rows: int, count: int) -> Indices:
     return slots
 
 
-class Layer:
-    """Packed weights and no sequence state, so any number of threads can share a layer."""
+class Layer(BaseLayer):
+    """A stack of recurrent cells. The caller holds the state."""
 
-    __slots__ = (
-        "__dict__", "__weakref__", "_cell_count", "_formulas", "_has_cell_state", "_output_size",
-        "_spec", "_stack",
-    )  # fmt: skip
-    _kind: ClassVar[str]
+    __slots__ = ("_cell_count", "_formulas", "_has_cell_state", "_output_size", "_stack")
+    _sizes = ("input_size", "hidden_size")
+    _spec: Spec
+
+    @classmethod
+    def _make_spec(cls, config: Mapping[str, Any]) -> Spec:
+        return make_spec(cls._kind, **config)
 
     def _start(self, spec: Spec, weights: Mapping[str, Any] | None, rng: Any = None) -> None:
-        self._spec = spec
         self._formulas = spec.formulas()
         self._cell_count = spec.num_layers * spec.directions
         self._has_cell_state = KINDS[spec.kind].has_cell_state
         self._output_size = spec.output_size
-        self.load_state_dict(random_weights(spec, rng) if weights is None else weights)
+        super()._start(spec, weights, rng)
 
-    @classmethod
-    def _from_weights(
-        cls: type[LayerT], config: Mapping[str, Any], weights: Mapping[str, Any]
-    ) -> LayerT:
-        layer = cls.__new__(cls)
-        layer._start(make_spec(cls._kind, **config), weights)
-        return layer
+    def _pack(self, weights: dict[str, Matrix]) -> None:
+        self._stack = Stack(self._formulas, to_cells(self._spec, weights))
 
-    @property
-    def config(self) -> dict[str, Any]:
-        """The constructor's arguments: `type(layer)(**layer.config)` has the same maths."""
-        return self._spec.config()
-
-    def state_dict(self) -> dict[str, Array]:
-        """Copies of the weights, in PyTorch's names, shapes and gate order; dequantised."""
-        weights = name_cells(self._spec, self._stack.weights)
-        return {name: as_reals(array) for name, array in weights.items()}
-
-    def load_state_dict(self, mapping: Mapping[str, Any]) -> None:
-        """Replaces all the weights by copies of these. Calls under way finish with the old ones."""
-        self._stack = Stack(self._formulas, copy_to_cells(self._spec, mapping))
+    def _weights(self) -> dict[str, Matrix]:
+        return name_cells(self._spec, self._stack.weights)
 
     def quantize(self: LayerT, dtype: DTypeLike, *, input_dtype: DTypeLike | None = None) -> LayerT:
         """A copy for inference whose products are in "int8" or "int16". All else is float32.
 
         `input_dtype` is that of the first layer's input product: by default, one step wider.
         """
-        options = {"weight_dtype": dtype_name("dtype", dtype), "input_dtype": input_dtype}
-        layer = self._from_weights(self.config | options | {"dtype": "float32"}, self.state_dict())
-        vars(layer).update(vars(self))
-        return layer
+        return self._quantized(dtype, input_dtype=input_dtype)
 
     def zero_state(self, batch: int) -> State:
         """The state before the first step of `batch` sequences or streams."""
@@ -155,11 +137,7 @@ class Layer:
         `backward` holds its own copy of all that it needs, and may be called more than once. A
         gradient given as None counts as zero.
         """
-        if self._spec.weight_dtype:
-            raise ValueError(
-                f"vjp needs float weights, got {self._spec.weight_dtype}: train the float layer, "
-                "and quantize it afterwards"
-            )
+        self._check_trainable()
         stack = self._stack
         x, layout = self._sequences(x, lod, batch_first)
         batch = len(layout.lengths)
@@ -207,23 +185,3 @@ class Layer:
             return np.zeros(shape, dtype), np.zeros(c_shape, dtype)
         h = _copy_or_zeros(name + "[0]", h, dtype, shape)
         return h, _copy_or_zeros(name + "[1]", c, dtype, c_shape)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            "config": self.config,
-            "weights": to_stored(name_cells(self._spec, self._stack.weights)),
-            "attributes": vars(self),  # a subclass's or the user's; cyops's own are in slots
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._start(make_spec(self._kind, **state["config"]), from_stored(state["weights"]))
-        vars(self).update(state.get("attributes", {}))
-
-    def __repr__(self) -> str:
-        defaults = make_spec(self._kind, 1, 1).config()
-        config = self.config
-        sizes = [str(config.pop(name)) for name in ("input_size", "hidden_size")]
-        options = [
-            f"{name}={value!r}" for name, value in config.items() if value != defaults.get(name)
-        ]
-        return f"{type(self).__name__}({', '.join(sizes + options)})"

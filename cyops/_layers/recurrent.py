@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from .._formats import saving
-from .._formats.files import FilePath
 from .._recurrent.spec import make_spec
-from .._recurrent.weights import name_cells
-from .layer import Layer, LayerT
+from .base import LayerT
+from .layer import Layer
 
 
 class PortableLayer(Layer):
@@ -58,10 +56,6 @@ class PortableLayer(Layer):
 
         parts = convert(cls._kind, weights, keras_version, layer_config)
         return cls._from_weights(*parts)
-
-    def save(self, path: FilePath) -> None:
-        """Writes one .npz for `cyops.load`, at exactly `path`. A failure leaves the old file."""
-        saving.write(path, self._spec, name_cells(self._spec, self._stack.weights))
 
 
 class LSTM(PortableLayer):

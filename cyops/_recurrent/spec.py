@@ -61,6 +61,11 @@ class Spec(NamedTuple):
         """Of one direction."""
         return self.proj_size or self.hidden_size
 
+    @property
+    def fan_in(self) -> int:
+        """What sets the range of random weights."""
+        return self.hidden_size
+
     def config(self) -> dict[str, Any]:
         """The constructor's arguments, in types that JSON can hold."""
         names = (*_COMMON_OPTIONS, *KINDS[self.kind].options)

@@ -1,8 +1,8 @@
-"""Weights between their two forms: a mapping with PyTorch's names, and a list of cells."""
+"""Any layer's weights as a mapping with PyTorch's names, and a recurrent one's as cells."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,8 +13,27 @@ from .kinds import CellWeights
 from .spec import Spec
 
 
-def random_weights(spec: Spec, rng: Any) -> dict[str, Array]:
-    """Uniform within 1 / sqrt(hidden_size), as in PyTorch."""
+class LayerSpec(Protocol):
+    """What weights and files need to know of a layer's options. `Spec` explains each."""
+
+    @property
+    def kind(self) -> str: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+    @property
+    def weight_dtype(self) -> str | None: ...
+    @property
+    def num_layers(self) -> int: ...
+    @property
+    def fan_in(self) -> int: ...
+    def config(self) -> dict[str, Any]: ...
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]: ...
+    def integer_dtypes(self) -> dict[str, str]: ...
+    def weight_count(self) -> int: ...
+
+
+def random_weights(spec: LayerSpec, rng: Any) -> dict[str, Array]:
+    """Uniform within 1 / sqrt(fan_in), as in PyTorch."""
     try:
         generator = np.random.default_rng(rng)
     except (TypeError, ValueError) as error:
@@ -22,7 +41,7 @@ def random_weights(spec: Spec, rng: Any) -> dict[str, Array]:
     count = spec.weight_count()
     if count >= 2**59:
         raise MemoryError(f"cannot allocate {count} weights")
-    bound = spec.hidden_size**-0.5
+    bound = spec.fan_in**-0.5
     values = generator.uniform(-bound, bound, count)  # all at once, so that too many fail at once
     weights = {}
     for name, shape in spec.weight_shapes().items():
@@ -54,8 +73,8 @@ def check_names(wanted: Collection[str], given: Collection[str], prefix: str = "
         )
 
 
-def copy_to_cells(spec: Spec, mapping: Mapping[str, Any]) -> list[CellWeights]:
-    """Checked copies, in the layer's dtype."""
+def checked_copies(spec: LayerSpec, mapping: Mapping[str, Any]) -> dict[str, Matrix]:
+    """In the layer's dtype, and quantised if it is."""
     if not isinstance(mapping, Mapping):
         raise TypeError(f"the weights must be a mapping of names, got {type(mapping).__name__}")
     # Listing the names of an absurd number of layers would take for ever.
@@ -66,9 +85,7 @@ def copy_to_cells(spec: Spec, mapping: Mapping[str, Any]) -> list[CellWeights]:
 
     integer_dtypes = spec.integer_dtypes()
 
-    def copy(name: str) -> Matrix | None:
-        if name not in shapes:
-            return None
+    def copy(name: str) -> Matrix:
         if isinstance(mapping[name], Quantized):  # from a file or a pickle
             return checked(name, mapping[name], integer_dtypes.get(name), shapes[name])
         array = weight_array(name, mapping[name])
@@ -78,8 +95,12 @@ def copy_to_cells(spec: Spec, mapping: Mapping[str, Any]) -> list[CellWeights]:
             check_finite(name, array)
         return quantize(array, integer_dtypes[name]) if name in integer_dtypes else array
 
+    return {name: copy(name) for name in shapes}
+
+
+def to_cells(spec: Spec, weights: Mapping[str, Any]) -> list[CellWeights]:
     return [
-        CellWeights._make(copy(field + suffix) for field in CellWeights._fields)
+        CellWeights._make(weights.get(field + suffix) for field in CellWeights._fields)
         for _, suffix in spec.cells()
     ]
 
