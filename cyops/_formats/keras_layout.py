@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import Array, check_matrix, check_shape, choice, flag, integer
+from .._checks import Array, check_matrix, check_shape, choice, flag, integer, warn
 from .._recurrent.kinds import KINDS
 from .._recurrent.weights import weight_array
 from .foreign import Parts, reorder_gates, single_layer
@@ -13,7 +13,9 @@ from .foreign import Parts, reorder_gates, single_layer
 _CLASS_NAMES = {"LSTM": "LSTM", "GRU": "GRU", "RNN": "SimpleRNN"}
 _GATE_ORDER = {"LSTM": (0, 1, 2, 3), "GRU": (1, 0, 2), "RNN": (0,)}  # its GRU has update first
 
-_OPTIONS = {"units", "use_bias", "activation", "go_backwards"}
+_PACKAGES = ("keras", "tf_keras", "tensorflow")
+
+_OPTIONS = {"units", "use_bias", "activation", "go_backwards", "time_major"}
 _OWN_OPTIONS = {
     "LSTM": {"recurrent_activation"},
     "GRU": {"recurrent_activation", "reset_after"},
@@ -22,7 +24,7 @@ _OWN_OPTIONS = {
 # What only arranges the data, picks a kernel or acts in training.
 _IGNORED = {
     "name", "trainable", "dtype", "autocast", "return_sequences", "return_state", "stateful",
-    "time_major", "zero_output_for_mask", "batch_input_shape", "input_shape", "input_dim",
+    "zero_output_for_mask", "batch_input_shape", "input_shape", "input_dim",
     "input_length", "unroll", "implementation", "use_cudnn", "enable_caching_device", "dropout",
     "recurrent_dropout", "seed", "unit_forget_bias",
 }  # fmt: skip
@@ -73,11 +75,17 @@ def _activations(kind: str, config: Mapping[str, Any], version: str | None) -> l
 
 
 def _unwrap(option: str, serialized: Any, *class_names: str) -> dict[str, Any]:
-    """The config of a nested layer. A subclass could compute anything, so the name must match."""
+    """The config of a nested layer. A subclass could compute anything, so the class must match."""
     if not isinstance(serialized, Mapping) or "config" not in serialized:
         raise TypeError(f"{option} must be as get_config() gives it, got {serialized!r}")
     if serialized.get("class_name") not in class_names:
         raise ValueError(f"{option} must be {class_names[0]}, got {serialized.get('class_name')}")
+    module = serialized.get("module", "keras")  # which older configs of Keras 2 do not record
+    if str(module).partition(".")[0] not in _PACKAGES:
+        raise ValueError(
+            f"{option} must be Keras's own {serialized['class_name']}, got a class of that name "
+            f"from {module or '__main__'}"
+        )
     return dict(serialized["config"])
 
 
@@ -190,4 +198,9 @@ def convert(
         raise ValueError(f"backward_layer must match layer's {shared[0]}, got {shared[-1]}")
     activations = [f for options in directions for f in _activations(kind, options, version)]
     reverse = flag("go_backwards", directions[0].get("go_backwards", False))
+    if any(flag("time_major", options.get("time_major", False)) for options in directions):
+        warn(
+            "the Keras layer has time_major=True, which a cyops layer does not keep: call it on "
+            "the same (steps, batch, features) without batch_first=True"
+        )
     return single_layer(kind, cells, activations, reverse=reverse, **shared[0])

@@ -128,6 +128,44 @@ def test_keras_2_config_and_its_hard_sigmoid():
         imported("LSTM", source)
 
 
+@pytest.mark.parametrize("both_ways", [False, True])
+def test_time_major_warns_how_to_call_the_layer(both_ways):
+    source = keras.layers.GRU(6, return_sequences=True)
+    source = built(keras.layers.Bidirectional(source) if both_ways else source)
+    config = source.get_config()
+    (config["layer"]["config"] if both_ways else config)["time_major"] = True
+    with pytest.warns(UserWarning, match="time_major=True.* without batch_first") as caught:
+        layer = cyops.GRU.from_keras(source.get_weights(), **config)
+    assert [w.filename for w in caught if w.category is UserWarning] == [__file__]
+    assert_close(layer(X.swapaxes(0, 1))[0].swapaxes(0, 1), source(X).detach())
+
+
+@pytest.mark.parametrize("place", ["layer", "backward_layer", "cell"])
+def test_a_subclass_with_the_name_of_its_base_is_refused(place):
+    layers = keras.layers
+    base = layers.LSTMCell if place == "cell" else layers.LSTM
+    own = type(base.__name__, (base,), {"__module__": __name__})
+    keras.saving.register_keras_serializable("own")(own)
+    source = {
+        "layer": lambda: layers.Bidirectional(own(6)),
+        "backward_layer": lambda: layers.Bidirectional(
+            layers.LSTM(6), backward_layer=own(6, go_backwards=True)
+        ),
+        "cell": lambda: layers.RNN(own(6)),
+    }[place]()
+    with pytest.raises(ValueError, match=f"^{place} must be Keras's own LSTM.* from {__name__}"):
+        imported("LSTM", built(source))
+
+
+def test_a_frozen_forward_layer_keeps_its_place_in_the_manuals_recipe():
+    source = built(keras.layers.Bidirectional(keras.layers.GRU(6, return_sequences=True)))
+    source.forward_layer.trainable = False
+    by_direction = source.forward_layer.get_weights() + source.backward_layer.get_weights()
+    for weights in (source.get_weights(), by_direction):
+        layer = cyops.GRU.from_keras(weights, **source.get_config())
+        assert_close(layer(X, batch_first=True)[0], source(X).detach())
+
+
 def test_merge_modes():
     inner = keras.layers.GRU(6, return_sequences=True)
     source = built(keras.layers.Bidirectional(inner, merge_mode=None))

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import assert_all_close, assert_same_bits
+from support import assert_all_close, assert_same_bits, run_python
 from support.models import model
 
 import cyops
@@ -107,3 +107,15 @@ def test_mistaken_calls_are_explained():
     torch.nn.utils.parametrizations.weight_norm(module, "weight_hh_l0")
     with pytest.raises(ValueError, match=r"surplus .*parametrizations.weight_hh_l0"):
         cyops.GRU.from_torch(module.state_dict())
+
+
+def test_the_manuals_recipe_for_bfloat16_needs_no_pytorch(tmp_path):
+    weights = torch.nn.GRU(2, 3).bfloat16().state_dict()
+    pytest.importorskip("safetensors.torch").save_file(weights, tmp_path / "gru.safetensors")
+    run_python(f"""
+        import sys
+        import ml_dtypes, safetensors.numpy, cyops
+        layer = cyops.GRU.from_torch(safetensors.numpy.load_file("{tmp_path}/gru.safetensors"))
+        assert layer.state_dict()["weight_hh_l0"].tolist() == {weights["weight_hh_l0"].tolist()}
+        assert "torch" not in sys.modules
+    """)
