@@ -4,11 +4,18 @@ import sys
 import numpy as np
 import pytest
 from support import assert_close, assert_same_bits
-from support.onnx_models import make_graph, make_model, onnx, random_weights
+from support.onnx_models import (
+    constant,
+    gru,
+    make_graph,
+    make_model,
+    make_node,
+    onnx,
+    random_weights,
+)
 
 import cyops
 
-make_node = onnx.helper.make_node
 X = {"X": np.zeros((5, 3, 4), np.float32)}
 
 
@@ -24,14 +31,6 @@ def load(tmp_path):
 @pytest.fixture
 def weights(rng):
     return random_weights(rng, "GRU")
-
-
-def gru(name="gru", output="Y", state=""):
-    return make_node("GRU", ["X", "W", "R", "B", "", state], ["", output], name, hidden_size=6)
-
-
-def constant(name, array):
-    return make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(array))
 
 
 def assert_holds(layer, weights):
@@ -159,6 +158,13 @@ def test_files_that_are_no_model(tmp_path, weights):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=r"model\.onnx must be an ONNX model"):
             cyops.load_onnx(path)
+
+
+def test_a_models_contents_in_place_of_its_path_get_a_short_error(weights):
+    for model in (make_model([gru()], weights, X), onnx.ModelProto(ir_version=8)):
+        for contents in (model.SerializeToString(), model):
+            with pytest.raises(TypeError, match=r"^path must be a file's name, got .{,40}$"):
+                cyops.load_onnx(contents)
 
 
 def test_a_missing_onnx_package_is_explained():

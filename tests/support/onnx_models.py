@@ -1,11 +1,16 @@
 """Small ONNX models, and running a layer as an ONNX node."""
 
+import warnings
+
 import numpy as np
 import pytest
 
+import cyops
 from support import leaves
 
 onnx = pytest.importorskip("onnx")
+
+make_node = onnx.helper.make_node
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
@@ -35,6 +40,38 @@ def make_model(nodes, constants, inputs=None, opset=17):
     opsets = [onnx.helper.make_opsetid("", opset)]
     graph = make_graph(nodes, constants, inputs)
     return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8)
+
+
+def gru(name="gru", output="Y", state="", lengths="", **attributes):
+    """Its one output is the final state."""
+    inputs = ["X", "W", "R", "B", lengths, state]
+    return make_node("GRU", inputs, ["", output], name, hidden_size=6, **attributes)
+
+
+def constant(name, array):
+    return make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(array))
+
+
+def nodes_of(text):
+    """From "c = Add(a, b); ..." in ONNX's own syntax."""
+    return list(onnx.parser.parse_graph(f"g () => () {{ {text.replace(';', ' ')} }}").node)
+
+
+def load_model(model, folder):
+    """Its layers. A warning is raised as an error."""
+    onnx.save(model, folder / "model.onnx")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        return cyops.load_onnx(folder / "model.onnx")
+
+
+def run_in_onnx_runtime(model, inputs):
+    """`model` is one, or its path."""
+    runtime = pytest.importorskip("onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return runtime.InferenceSession(source, options).run(None, inputs)
 
 
 def run_as_node(layer, X, sequence_lens=None, initial_h=None, initial_c=None, layout=0):

@@ -1,0 +1,120 @@
+"""The numbers of an ONNX model's constants, computed on demand by onnx's own evaluator."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from .._checks import Array
+from .onnx_costs import work_to_evaluate, work_to_inspect
+from .onnx_file import ModelFile
+from .onnx_graph import Node, Output, Stored, Value, fold
+
+_PLAIN_ATTRIBUTES = {
+    getattr(onnx.AttributeProto, name) for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING")
+}
+
+
+def _makes_text(name: str, attribute: onnx.AttributeProto) -> bool:
+    """A count of its elements would not bound the size of an array of text."""
+    is_type = name in ("to", "dtype")
+    return name == "value_string" or (is_type and attribute.i == onnx.TensorProto.STRING)
+
+
+def _proto(node: Node, attributes: Iterable[tuple[str, onnx.AttributeProto]]) -> onnx.NodeProto:
+    """`node` alone, with inputs named "0", "1" and so on."""
+    inputs = [str(index) if value else "" for index, value in enumerate(node.inputs)]
+    proto = helper.make_node(node.operator, inputs, [f"y{value.index}" for value in node.outputs])
+    for name, attribute in attributes:
+        proto.attribute.append(attribute)
+        proto.attribute[-1].name = name  # a function's caller may know it by another
+    return proto
+
+
+def _operands(value: Value) -> list[Value]:
+    if not isinstance(value, Output):
+        return []
+    return value.node.given(0) if value.node.operator == "CastLike" else value.node.given()
+
+
+def _type_sources(value: Value) -> list[Value]:
+    if value.element_type or not isinstance(value, Output):
+        return []
+    node = value.node
+    return node.inner_results[0][value.index :][:1] if node.operator == "If" else node.given()
+
+
+class Constants:
+    def __init__(self, file: ModelFile) -> None:
+        self.file = file
+        self._results: dict[Value, Any] = {}  # an array, or a list of them for a sequence
+        self._types: dict[Value, int] = {}
+
+    def array(self, value: Value) -> Array:
+        """Of a value that `is_constant`."""
+        return np.asarray(fold(value, self._results, _operands, self._compute))
+
+    def fill(self, node: Node) -> Array:
+        """What a ConstantOfShape repeats."""
+        tensor = node.attribute("value")
+        return np.zeros(1, np.float32) if tensor is None else self.file.read(tensor)
+
+    def _compute(self, value: Value) -> Any:
+        if isinstance(value, Stored):
+            return self.file.read(value.tensor)
+        assert isinstance(value, Output)
+        node = value.node
+        if node.operator == "Constant" and node.attributes.keys() & {"value", "sparse_value"}:
+            return self.file.read(node.attribute("value", node.attribute("sparse_value")))
+        self._results.update(zip(node.outputs, self._evaluate(node), strict=True))
+        return self._results[value]
+
+    def _evaluate(self, node: Node) -> list[Any]:
+        from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
+
+        inputs = [self._results.get(value) if value else None for value in node.inputs]
+        if node.operator == "CastLike":
+            inputs[1] = np.zeros(0, self._dtype(node.given()[1]))
+        self.file.spend(work_to_evaluate(node, inputs), f"the {node.operator} node {node.name!r}")
+        attributes = dict(node.attributes)
+        for name, attribute in attributes.items():
+            if attribute.type == attribute.TENSOR:  # it would look for external data by itself
+                tensor = onnx.numpy_helper.from_array(self.file.read(attribute.t))
+                attributes[name] = helper.make_attribute(name, tensor)
+            elif attribute.type not in _PLAIN_ATTRIBUTES or _makes_text(name, attribute):
+                raise ValueError(f"node {node.name!r} must compute numbers, but has this {name}")
+        proto = _proto(node, attributes.items())
+        feeds = {name: x for name, x in zip(proto.input, inputs, strict=True) if name}
+        ends = [list(map(helper.make_empty_tensor_value_info, n)) for n in (feeds, proto.output)]
+        graph = helper.make_graph([proto], "constant", ends[0], ends[1])
+        results = ReferenceEvaluator(graph, opsets={"": node.opset}).run(None, feeds)
+        return [result if isinstance(result, list) else np.asarray(result) for result in results]
+
+    def _dtype(self, value: Value) -> np.dtype:
+        element_type = fold(value, self._types, _type_sources, self._element_type)
+        if element_type in (0, onnx.TensorProto.STRING):
+            raise ValueError(f"CastLike needs a numeric type declared for {value.name!r}")
+        return helper.tensor_dtype_to_np_dtype(element_type)
+
+    def _element_type(self, value: Value) -> int:
+        """0 if neither the model nor the operator's schema tells."""
+        if value.element_type or not isinstance(value, Output):
+            return value.element_type
+        node = value.node
+        if node.operator == "If":
+            return self._types[_type_sources(value)[0]]
+        types = {
+            str(index): helper.make_tensor_type_proto(self._types[source], None)
+            for index, source in enumerate(node.inputs)
+            if source
+        }
+        self.file.spend(work_to_inspect(node), "finding a type")
+        with suppress(Exception):  # onnx has several, for unknown operators and types
+            schema = onnx.defs.get_schema(node.operator, node.opset)
+            proto = _proto(node, node.attributes.items())
+            found = onnx.shape_inference.infer_node_outputs(schema, proto, types)
+            return found[f"y{value.index}"].tensor_type.elem_type
+        return 0

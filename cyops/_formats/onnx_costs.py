@@ -1,0 +1,129 @@
+"""The operators that `load_onnx` evaluates, and a bound on the work of each before it runs.
+
+Work is counted in numbers read or written, so it bounds both memory and time.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .onnx_file import count
+from .onnx_graph import Node
+
+_WORK_PER_ARRAY = 512
+_WORK_IN_PYTHON = 128  # for each number, where onnx's evaluator loops over them
+_BLAS_TERMS_PER_WORK = 256
+_MOST_AXES = 64
+
+# Their results are no larger than their inputs together.
+_NOT_GROWING = {
+    "Abs", "ArgMax", "ArgMin", "Cast", "CastLike", "Ceil", "Compress", "Concat",
+    "ConcatFromSequence", "Constant", "Cos", "CumSum", "Elu", "Exp", "Flatten", "Floor",
+    "HardSigmoid", "Identity", "IsInf", "IsNaN", "LeakyRelu", "Log", "LogSoftmax",
+    "LpNormalization", "Neg", "Not", "Reciprocal", "ReduceL1", "ReduceL2", "ReduceMax",
+    "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare", "Relu", "Reshape",
+    "Round", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceInsert", "Shape",
+    "Sigmoid", "Sign", "Sin", "Size", "Slice", "Softmax", "Softplus", "Softsign", "Sqrt",
+    "Squeeze", "Tanh", "Transpose", "Unsqueeze",
+}  # fmt: skip
+_BROADCASTING = {
+    "Add", "And", "Clip", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max",
+    "Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub", "Sum", "Where", "Xor",
+}  # fmt: skip
+_LOOPING = {"Erf", "GatherElements", "ScatterElements", "TopK"}
+
+
+def _work_to_read(value: Any) -> float:
+    if isinstance(value, list):  # a sequence
+        return sum(map(_work_to_read, value))
+    return 0 if value is None else _WORK_PER_ARRAY + count(value.shape)
+
+
+def _product(node: Node, a: Any, b: Any, *addend: Any) -> float:
+    a = np.atleast_2d(a.T if node.attribute("transA") else a)
+    b = b[:, None] if b.ndim == 1 else b.T if node.attribute("transB") else b
+    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    shape = np.broadcast_shapes(shape, *map(np.shape, addend))
+    has_blas = a.dtype == b.dtype and a.dtype.char in "fd"
+    return count(shape) * (1 + a.shape[-1] / (_BLAS_TERMS_PER_WORK if has_blas else 1))
+
+
+def _padded(node: Node, x: Any, pads: Any = None, _: Any = None, axes: Any = None) -> float:
+    pads = np.float64(node.attribute("pads", node.attribute("paddings")) if pads is None else pads)
+    sizes = np.array(x.shape, float)
+    np.add.at(
+        sizes, np.arange(x.ndim) if axes is None else axes, np.abs(pads).reshape(2, -1).sum(0)
+    )
+    return count(sizes)
+
+
+def _einsum(node: Node, inputs: Sequence[Any]) -> float:
+    """All its terms. An axis is a letter with a size; those of an ellipsis count as distinct."""
+    terms = node.attribute("equation").decode().replace(" ", "").partition("->")[0].split(",")
+    axes = {
+        (letter if "." not in term else (n, axis), size)
+        for n, (term, x) in enumerate(zip(terms, inputs, strict=True))
+        for axis, (letter, size) in enumerate(zip(term.ljust(x.ndim), x.shape, strict=False))
+    }
+    return count(size for _, size in axes) * len(inputs)
+
+
+def _work_beyond_reading(node: Node, inputs: Sequence[Any]) -> float:
+    shapes = [x.shape for x in inputs if isinstance(x, np.ndarray)]
+    call: list[Any] = [node.operator, *inputs]
+    match call:
+        case operator, *_ if operator in _NOT_GROWING:
+            return 0
+        case operator, *_ if operator in _BROADCASTING:
+            return count(np.broadcast_shapes(*shapes)) * max(len(shapes) - 1, 1)
+        case operator, *_ if operator in _LOOPING:
+            return _WORK_IN_PYTHON * sum(map(count, shapes))
+        case "ConstantOfShape", shape:
+            return count(shape.flat)
+        case "Expand", x, shape:
+            return count(np.broadcast_shapes(x.shape, tuple(shape)))
+        case "Tile", x, repeats:
+            return count(x.shape) * count(repeats.flat)
+        case "Range", start, stop, step:
+            return abs((float(stop.item()) - float(start.item())) / step.item())
+        case "Gather", x, indices:
+            return count(indices.shape) * count(np.delete(x.shape, node.attribute("axis", 0)))
+        case "GatherND" | "ScatterND", x, indices, *_:
+            each = x.shape[node.attribute("batch_dims", 0) + indices.shape[-1] :]
+            return count(indices.shape[:-1]) * (count(each) + _WORK_IN_PYTHON)
+        case "NonZero", x:
+            return count(x.shape) * x.ndim
+        case "SplitToSequence", x, *sizes:
+            return _WORK_PER_ARRAY * (x.shape[node.attribute("axis", 0)] + sum(map(np.size, sizes)))
+        case "Split", _, *sizes:
+            pieces = abs(node.attribute("num_outputs", 0)) + len(node.attribute("split", ()))
+            return _WORK_PER_ARRAY * (pieces + sum(map(np.size, sizes)))
+        case "EyeLike" | "Trilu", x, *_ if x.ndim > 1:
+            return 0
+        case "QuantizeLinear" | "DequantizeLinear", x, *_ if not node.attribute("block_size"):
+            axis = node.attribute("axis", 1)
+            if all(shape in ((), (1,), x.shape[axis:][:1]) for shape in shapes[1:]):
+                return 0
+        case "Pad", *_:
+            return _padded(node, *inputs)
+        case "MatMul" | "Gemm", *_:
+            return _product(node, *inputs)
+        case "Einsum", *_:
+            return _einsum(node, inputs)
+    raise ValueError(
+        f"its constants must come from operators whose work load_onnx can bound, got "
+        f"{node.operator} in node {node.name!r}: store the result as an initialiser"
+    )
+
+
+def work_to_inspect(node: Node) -> float:
+    ends = len(node.inputs) + len(node.outputs)
+    return _WORK_IN_PYTHON * ends + sum(part.ByteSize() for part in node.attributes.values())
+
+
+def work_to_evaluate(node: Node, inputs: Sequence[Any]) -> float:
+    if abs(node.attribute("axis", 0)) > _MOST_AXES:  # the evaluator would add as many
+        raise ValueError(f"the axis of node {node.name!r} must exist, got {node.attribute('axis')}")
+    reading = sum(map(_work_to_read, inputs))
+    return work_to_inspect(node) + reading + _work_beyond_reading(node, inputs)

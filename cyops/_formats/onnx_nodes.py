@@ -1,0 +1,138 @@
+"""The recurrent nodes of an ONNX model as layers' parts.
+
+Each input and attribute is honoured, proved harmless, warned of or refused.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from .._checks import Array, warn
+from .foreign import Parts
+from .onnx_constants import Constants
+from .onnx_file import ModelFile
+from .onnx_graph import Node, Value, read_nodes
+from .onnx_layout import convert
+from .onnx_origins import Origin, Origins
+
+LayerT = TypeVar("LayerT")
+
+_COMMON_ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h")
+# For each operator that becomes a layer: the layer's kind, and the role of each input.
+_OPERATORS = {
+    "LSTM": ("LSTM", (*_COMMON_ROLES, "initial_c", "P")),
+    "GRU": ("GRU", _COMMON_ROLES),
+    "RNN": ("RNN", _COMMON_ROLES),
+}
+_KINDS = ("LSTM", "GRU", "RNN")
+
+
+def _is_recurrent(node: Node) -> bool:
+    return any(kind in node.operator.rpartition(".")[2] for kind in _KINDS)
+
+
+def _may_hide_a_recurrence(node: Node, nodes: Sequence[Node]) -> bool:
+    """A loop that carries a state by other means, or a foreign operator such as ATen's `lstm`."""
+    stateless_inputs = {"Loop": 2, "Scan": node.attribute("num_scan_inputs", 0)}
+    if node.operator in stateless_inputs:
+        has_layer = any(_is_recurrent(nodes[index]) for index in node.inner_nodes)
+        return len(node.inputs) > stateless_inputs[node.operator] and not has_layer
+    title = f"{node.operator.rpartition('.')[2]} {node.attribute('operator', '')}".upper()
+    return any(kind in title for kind in _KINDS)
+
+
+def _inputs_by_role(node: Node) -> tuple[str, dict[str, Value]]:
+    """And first the layer's kind."""
+    if node.operator not in _OPERATORS:
+        what = "quantised" if "Quant" in node.operator else "not a standard operator"
+        raise ValueError(f"it must be ONNX's LSTM, GRU or RNN, got {node.operator}: {what}")
+    kind, roles = _OPERATORS[node.operator]
+    if any(node.inputs[len(roles) :]):
+        raise ValueError(f"it must have at most {len(roles)} inputs, got {len(node.inputs)}")
+    return kind, {role: value for role, value in zip(roles, node.inputs, strict=False) if value}
+
+
+def _weight(role: str, value: Value | None, constants: Constants) -> Array | None:
+    if value is None:
+        return None
+    if value.is_quantised:
+        raise ValueError(f"{role} must be floating point, got the quantised {value.name!r}")
+    if not value.is_constant:
+        raise ValueError(f"{role} must be a constant, got {value.name!r}, known only at run time")
+    array = constants.array(value)
+    if array.size > constants.file.size:  # the layer's copy of more than the files can hold
+        constants.file.spend(array.size, f"copying {role}")
+    return array
+
+
+def _left_to_the_call(
+    node: Node, kind: str, inputs: dict[str, Value], origins: Origins
+) -> Iterator[str]:
+    """Warnings of what the model settles itself, but a layer takes in each call."""
+    for role in sorted(inputs.keys() & {"initial_h", "initial_c"}, reverse=True):
+        name, origin = inputs[role].name, origins.of(inputs[role])
+        if inputs[role] in origins.unreadable:
+            raise origins.unreadable[inputs[role]]
+        if origin == Origin.FIXED:
+            raise ValueError(
+                f"{role} must be zero or come from the model's inputs, as a layer holds no state, "
+                f"got {name!r}, which no input's values reach and is not provably zero: "
+                f"use {kind}.from_onnx and pass it as the state"
+            )
+        if origin == Origin.DOUBTFUL:
+            yield (
+                f"its {role}, {name!r}, may hold fixed numbers other than zero, but a layer "
+                f"starts from zero: pass it as the state"
+            )
+    lengths = inputs.get("sequence_lens")
+    if lengths and (lengths.is_constant or origins.of(lengths) < Origin.CARRIED):
+        yield (
+            f"its sequence_lens, {lengths.name!r}, is set within the model, but a layer runs "
+            f"every step: unless these are full lengths, call layer(x, lengths)"
+        )
+    if node.attribute("layout"):
+        yield "it has layout=1, which a layer does not keep: call it with batch_first=True"
+
+
+@contextmanager
+def _blaming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # onnx has many, for bad constants and missing external data
+        raise ValueError(f"cannot load {subject}: {error!s:.1000}") from error
+
+
+def read_layers(path: str, build: Callable[[str, Parts], LayerT]) -> dict[str, LayerT]:
+    """What `build` makes of each recurrent node's kind and parts, by a name of its own."""
+    file = ModelFile(path)
+    constants = Constants(file)
+    origins = Origins(constants)
+    with _blaming(path):
+        nodes = read_nodes(file)
+        warnings = [
+            f"the {node.operator} node {node.name!r} of {path} may be a recurrence, but gives no "
+            f"layer: the layers returned may not be all that the model runs"
+            for node in nodes
+            if not _is_recurrent(node) and _may_hide_a_recurrence(node, nodes)
+        ]
+    layers: dict[str, LayerT] = {}
+    repeats: Counter[str] = Counter()
+    for node in filter(_is_recurrent, nodes):
+        name = node.name
+        while name in layers:
+            repeats[node.name] += 1
+            name = f"{node.name}#{repeats[node.name] + 1}"
+        subject = f"node {name!r} of {path}"
+        with _blaming(subject):
+            kind, inputs = _inputs_by_role(node)
+            W, R, B, P = (_weight(role, inputs.get(role), constants) for role in "WRBP")
+            notes = _left_to_the_call(node, kind, inputs, origins)
+            warnings += [f"{subject}: {note}" for note in notes]
+            attributes = {key: node.attribute(key) for key in node.attributes}
+            layers[name] = build(kind, convert(kind, W, R, B, P, attributes))
+    for message in warnings:
+        warn(message)
+    return layers
