@@ -18,6 +18,8 @@ from ._checks import Array, check_shape, clean
 INTEGER_DTYPES = ("int8", "int16")
 _FLOAT32 = np.dtype(np.float32)
 _LARGEST_LOAD = {"int8": 258, "int16": 46340}
+# A scale must be a normal number, and finite when multiplied back.
+_PEAK_RANGE = np.float32(1e-30), np.finfo(np.float32).max * np.float32(1 - 2**-22)
 _SCALE = "_scale"  # after a matrix's name, for its scales in a file or a pickle
 
 
@@ -38,8 +40,12 @@ Matrix = Array | Quantized
 def dtype_name(argument: str, value: Any, options: Collection[str] = INTEGER_DTYPES) -> str:
     """One of `options`, given as a name in any letter case or as a NumPy type."""
     refusal = f"{argument} must be one of {', '.join(options)}, got {value!r}"
+    if value is None:  # which NumPy takes for float64
+        raise TypeError(refusal)
+    if isinstance(value, str) and value.lower() in options:  # but the code "B" is not "b"
+        return value.lower()
     try:
-        name = np.dtype(value.lower() if isinstance(value, str) else value).name
+        name = np.dtype(value).name
     except (TypeError, ValueError, SyntaxError) as error:
         raise (ValueError if isinstance(value, str) else TypeError)(refusal) from error
     if name not in options:
@@ -49,7 +55,9 @@ def dtype_name(argument: str, value: Any, options: Collection[str] = INTEGER_DTY
 
 def check_finite(name: str, array: Array) -> None:
     if not np.isfinite(array).all():
-        raise ValueError(f"{name} must be finite in float32 to be quantised, got NaN or infinity")
+        raise ValueError(
+            f"{name} must be finite in float32 in a quantised layer, got NaN or infinity"
+        )
 
 
 def _load(rows: Array, dtype: str) -> Array:
@@ -68,7 +76,7 @@ def quantize(matrix: Array, dtype: str) -> Quantized:
     A row's largest weight becomes a whole number of steps. A row that was quantised before is
     recognised among the neighbouring numbers, and keeps its integers.
     """
-    peaks = np.maximum(np.abs(matrix).max(axis=1), np.float32(1e-30))
+    peaks = np.clip(np.abs(matrix).max(axis=1), *_PEAK_RANGE)
     unit = matrix / peaks[:, None]
     largest, limit = np.iinfo(dtype).max, _LARGEST_LOAD[dtype]
     # Rounding moves a weight by at most a half, and at most doubles it.
@@ -101,7 +109,10 @@ def checked(name: str, matrix: Quantized, dtype: str | None, shape: tuple[int, .
             f"{name} must be as quantize makes it, got a row whose sums could overflow: "
             f"{load:.0f} is above {_LARGEST_LOAD[dtype]}"
         )
-    return Quantized(values, scales)
+    matrix = Quantized(values, scales)
+    with np.errstate(over="ignore"):
+        check_finite(name, as_reals(matrix))
+    return matrix
 
 
 def real_dtype(matrix: Matrix) -> np.dtype:
