@@ -12,7 +12,9 @@ from .host import Buffer
 class PackedCell:
     """Immutable. The backward pass reads `weights`, whose matrices may be in Fortran order."""
 
-    def __init__(self, formula: Formula, weights: CellWeights, *, threads: int) -> None: ...
+    def __init__(
+        self, formula: Formula, weights: CellWeights, *, threads: int, single_step: bool = False
+    ) -> None: ...
 
 class Schedule:
     """A layout's sequences in working order. Sequence n has its state in row n, or `slots[n]`."""

@@ -33,8 +33,18 @@ class Stack:
     `h` and `c` (None unless LSTM) are (cells, sequences, size), and are updated in place.
     """
 
-    def __init__(self, directions: Sequence[Formula], weights: Sequence[CellWeights]) -> None:
-        """`weights` runs layer by layer, then by direction, and must not change afterwards."""
+    def __init__(
+        self,
+        directions: Sequence[Formula],
+        weights: Sequence[CellWeights],
+        *,
+        single_step: bool = False,
+    ) -> None:
+        """`weights` runs layer by layer, then by direction, and must not change afterwards.
+
+        With `single_step`, each product packs float weights as it goes. That has the same bits, and
+        is quicker if the stack runs over only one step.
+        """
         self.weights = weights
         self.dtype = real_dtype(weights[0].weight_hh)
         self._kernels = KERNELS[self.dtype]
@@ -42,7 +52,9 @@ class Stack:
         self.width = count * weights[0].weight_hh.shape[1]
         threads = get_num_threads()
         cells = [
-            self._kernels.PackedCell(directions[k % count], cell, threads=threads)
+            self._kernels.PackedCell(
+                directions[k % count], cell, threads=threads, single_step=single_step
+            )
             for k, cell in enumerate(weights)
         ]
         self._layers = [(k, tuple(cells[k : k + count])) for k in range(0, len(cells), count)]

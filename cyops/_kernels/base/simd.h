@@ -192,6 +192,26 @@ SIMD vec vmax(vec a, vec b) { return if_less(b, a, a, b); }
 SIMD vec zip_low(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(ZIPPED, 0)); }
 SIMD vec zip_high(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(ZIPPED, LANES / 2)); }
 
+/* columns[k][lane] = from[lane * stride + k], for k below 4, where that beats a full transposition:
+ * AVX2 is slow to shuffle across the halves of a vector, but can load them apart. */
+#if defined(USE_AVX2) && REAL_BITS == 32
+#define HAS_FOUR_COLUMNS 1
+SIMD void load_four_columns(vec *columns, const real *from, ptrdiff_t stride) {
+    vec rows[4];
+    for (int i = 0; i < 4; i++)
+        rows[i] = _mm256_loadu2_m128(from + (i + 4) * stride, from + i * stride);
+    for (int half = 0; half < 2; half++) {
+        vec a = half ? _mm256_unpackhi_ps(rows[0], rows[1]) : _mm256_unpacklo_ps(rows[0], rows[1]);
+        vec b = half ? _mm256_unpackhi_ps(rows[2], rows[3]) : _mm256_unpacklo_ps(rows[2], rows[3]);
+        columns[2 * half] = _mm256_shuffle_ps(a, b, 0x44);
+        columns[2 * half + 1] = _mm256_shuffle_ps(a, b, 0xee);
+    }
+}
+#else
+#define HAS_FOUR_COLUMNS 0
+SIMD void load_four_columns(vec *columns, const real *from, ptrdiff_t stride) { __builtin_trap(); }
+#endif
+
 /* In each lane, the lane before it or after it, as if the two vectors were one. */
 SIMD vec previous_lanes(vec low, vec v) { return SHUFFLE(low, v, EACH_LANE(COUNTED, LANES - 1)); }
 SIMD vec next_lanes(vec v, vec high) { return SHUFFLE(v, high, EACH_LANE(COUNTED, 1)); }

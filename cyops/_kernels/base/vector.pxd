@@ -9,6 +9,7 @@ cdef extern from "base/simd.h" nogil:
         REGISTERS
         VECTOR_FILLS_LINE
         TALLEST_COLUMN
+        HAS_FOUR_COLUMNS
         REAL_BITS
         EXPONENT_BIAS
     const real ROUNDER
@@ -33,6 +34,7 @@ cdef extern from "base/simd.h" nogil:
     vec vmax(vec a, vec b)
     vec zip_low(vec a, vec b)
     vec zip_high(vec a, vec b)
+    void load_four_columns(vec* columns, const real* source, Py_ssize_t stride)
     vec previous_lanes(vec low, vec v)
     vec next_lanes(vec v, vec high)
     vec sum_lanes(vec v)

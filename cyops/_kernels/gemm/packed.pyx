@@ -4,7 +4,8 @@
 # start at any strip, and threads can share a matrix by strips.
 
 cdef enum Format:
-    REAL_FORMAT   # a strip is `depth` vectors in a row
+    REAL_FORMAT      # a strip is `depth` vectors in a row
+    UNPACKED_FORMAT  # no strips: each product packs its own from the caller's array
     # Float32 modules only. A word holds consecutive numbers of one column, filled out with zeros.
     # A strip is cut into vectors of WORD_LANES columns, and each has all its words in a row.
     SHORT_FORMAT
@@ -24,6 +25,7 @@ cdef struct PackedMatrix:
     Rows strips           # a vector of columns for a row
     float* scales         # (columns,), for integers
     int32_t* column_sums  # (runs, columns), for bytes
+    const Weights* unpacked
 
 
 cdef inline bint is_integer(const PackedMatrix* matrix) noexcept nogil:
@@ -44,7 +46,7 @@ cdef inline PackedMatrix take_matrix(
 ) noexcept nogil:
     """An unfilled matrix of reals."""
     cdef Rows strips = take_rows(arena, strip_count, depth * LANES)
-    return PackedMatrix(REAL_FORMAT, strip_count, depth, depth, strips, NULL, NULL)
+    return PackedMatrix(REAL_FORMAT, strip_count, depth, depth, strips, NULL, NULL, NULL)
 
 
 cdef inline PackedMatrix take_integer_matrix(
@@ -53,6 +55,7 @@ cdef inline PackedMatrix take_integer_matrix(
     cdef PackedMatrix matrix
     cdef Py_ssize_t columns = strip_count * LANES
     matrix.format = format
+    matrix.unpacked = NULL
     matrix.strip_count = strip_count
     matrix.depth = depth
     matrix.words = ceil_div(depth, 2)
@@ -66,7 +69,8 @@ cdef inline PackedMatrix take_integer_matrix(
 
 cdef inline PackedMatrix first_rows(const PackedMatrix* matrix, Py_ssize_t depth) noexcept nogil:
     """Of a matrix of reals; or, with a depth of zero, of any."""
-    return PackedMatrix(REAL_FORMAT, matrix.strip_count, depth, depth, matrix.strips, NULL, NULL)
+    cdef Rows strips = matrix.strips
+    return PackedMatrix(REAL_FORMAT, matrix.strip_count, depth, depth, strips, NULL, NULL, NULL)
 
 
 cdef inline void set_row(
@@ -87,13 +91,17 @@ cdef void fill_strip(
 ) noexcept nogil:
     """strip[k, lane] = source[k * depth_stride + lane * lane_stride]; one stride must be 1."""
     cdef vec square[LANES]
-    cdef Py_ssize_t k, i, number
+    cdef Py_ssize_t k, i
     if lane_stride == 1:
         for k in range(depth):
             store(strip + k * LANES, load_up_to(source + k * depth_stride, lanes, 0))
         return
-    for number in range(ceil_div(depth, LANES)):
-        k = number * LANES
+    cdef Py_ssize_t done = depth // 4 * 4 if HAS_FOUR_COLUMNS and lanes == LANES else 0
+    for k from 0 <= k < done by 4:
+        load_four_columns(square, source + k, lane_stride)
+        for i in range(4):
+            store(strip + (k + i) * LANES, square[i])
+    for k from done <= k < depth by LANES:
         for i in range(LANES):
             square[i] = splat(0)
             if i < lanes:

@@ -69,7 +69,9 @@ cdef void gemm(const Product* p, bint backwards) noexcept nogil:
     """
     if p.rows <= 0 or p.strips.stop <= p.strips.start:
         return
-    if not is_integer(p.b):
+    if p.b.format == UNPACKED_FORMAT:
+        multiply_unpacked(p)
+    elif not is_integer(p.b):
         run_tiles(p, REAL_FORMAT, backwards)
     elif p.b.format == BYTE_FORMAT:
         run_tiles(p, BYTE_FORMAT, backwards)

@@ -43,11 +43,21 @@ cdef Weights describe_weights(matrix, Py_ssize_t units, tuple gate_order):
     return weights
 
 
+cdef inline void leave_unpacked(Weights* weights) noexcept:
+    """Before `place_weights`, for reals that will be used once. `weights` must then not move."""
+    weights.packed.format = UNPACKED_FORMAT
+
+
 cdef void place_weights(Weights* weights, Arena* arena, bint biased) noexcept:
     cdef Py_ssize_t strip_count = weights.gates * ceil_div(weights.units, LANES)
     if is_integer(&weights.packed):
         weights.packed = take_integer_matrix(
             arena, weights.packed.format, strip_count, weights.depth
+        )
+    elif weights.packed.format == UNPACKED_FORMAT:
+        weights.packed = PackedMatrix(
+            UNPACKED_FORMAT, strip_count, weights.depth, weights.depth, Rows(NULL, 0), NULL, NULL,
+            weights,
         )
     else:
         weights.packed = take_matrix(arena, strip_count, weights.depth)
@@ -64,6 +74,19 @@ cdef inline Range source_rows(const Weights* weights, Py_ssize_t strip) noexcept
     cdef Py_ssize_t unit = strip // weights.gates * LANES
     cdef Py_ssize_t first = weights.gate_rows[strip % weights.gates] + unit
     return Range(first, first + min(<Py_ssize_t>LANES, weights.units - unit))
+
+
+cdef inline void fill_from_weights(
+    const Weights* weights, real* target, Py_ssize_t strip, Range terms
+) noexcept nogil:
+    """A part of a strip's depth."""
+    cdef Range rows = source_rows(weights, strip)
+    fill_strip(
+        target,
+        weights.source + rows.start * weights.output_stride + terms.start * weights.depth_stride,
+        rows.stop - rows.start, weights.output_stride, terms.stop - terms.start,
+        weights.depth_stride,
+    )
 
 
 cdef bint products_vanish(const real* values, Py_ssize_t count, real factor) noexcept nogil:
@@ -99,11 +122,8 @@ cdef void pack_strip(void* given, Py_ssize_t strip, int _thread) noexcept nogil:
     cdef real* packed = row_at(weights.packed.strips, strip)
     if is_integer(&weights.packed):
         fill_integer_strip(&weights.packed, strip, <char*>weights.source, weights.scales, rows)
-    else:
-        fill_strip(
-            packed, weights.source + rows.start * weights.output_stride, lanes,
-            weights.output_stride, weights.depth, weights.depth_stride,
-        )
+    elif weights.packed.format == REAL_FORMAT:
+        fill_from_weights(weights, packed, strip, Range(0, weights.depth))
         if job.checks_values and not all_finite(packed, weights.depth * LANES):
             atomic_fetch_add(&job.infinite_strips, 1)
     cdef vec bias = splat(0)
@@ -122,6 +142,9 @@ cdef bint pack_weights(
     """Fills what `place_weights` laid out. Returns whether it has found all the weights finite."""
     cdef PackJob job = PackJob(weights, [bias, other_bias], checks_values, 0)
     cdef Py_ssize_t strips = weights.packed.strip_count
+    if weights.packed.format == UNPACKED_FORMAT:  # there is only the bias to pack
+        checks_values = False
+        threads = 1
     run_tasks(pack_strip, &job, strips, useful_threads(threads, 16.0 * strips * weights.depth))
     return checks_values and atomic_load(&job.infinite_strips) == 0
 

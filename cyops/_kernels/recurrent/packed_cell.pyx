@@ -74,10 +74,12 @@ cdef class PackedCell:
     cdef Buffer memory
     cdef object weights  # which the backward pass reads
 
-    def __init__(self, formula, weights, *, int threads):
+    def __init__(self, formula, weights, *, int threads, bint single_step=False):
         cdef Cell* cell = &self.cell
         self.weights = weights
         describe_cell(cell, formula, weights)
+        for index in range(MATRICES if single_step else 0):
+            leave_unpacked(&cell.weights[index])
         cdef const real* input_bias = rows_of(weights.bias_ih).data
         cdef const real* hidden_bias = rows_of(weights.bias_hh).data
         cdef const real* peepholes = rows_of(weights.weight_peephole).data
