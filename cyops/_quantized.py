@@ -20,6 +20,10 @@ _FLOAT32 = np.dtype(np.float32)
 _LARGEST_LOAD = {"int8": 258, "int16": 46340}
 # A scale must be a normal number, and finite when multiplied back.
 _PEAK_RANGE = np.float32(1e-30), np.finfo(np.float32).max * np.float32(1 - 2**-22)
+# Tried around the safe number of steps. That of a row moves a little once it has been rounded, so
+# the outer ones are there to find its integers again.
+_OFFSETS = (0, 1, 2, -1, -2, -3, -4, -5, -6, -7)
+_EXACT_OFFSETS = (3, 4, 5, -8, -9, -10)
 _SCALE = "_scale"  # after a matrix's name, for its scales in a file or a pickle
 
 
@@ -73,8 +77,8 @@ def _load(rows: Array, dtype: str) -> Array:
 def quantize(matrix: Array, dtype: str) -> Quantized:
     """Of finite float32 weights, as finely as the limits allow.
 
-    A row's largest weight becomes a whole number of steps. A row that was quantised before is
-    recognised among the neighbouring numbers, and keeps its integers.
+    A row's largest weight becomes a whole number of steps: of those near the most that is safe, the
+    one that rounds the row best. A row that was quantised before therefore keeps its integers.
     """
     peaks = np.clip(np.abs(matrix).max(axis=1), *_PEAK_RANGE)
     unit = matrix / peaks[:, None]
@@ -82,13 +86,15 @@ def quantize(matrix: Array, dtype: str) -> Quantized:
     # Rounding moves a weight by at most a half, and at most doubles it.
     rounding = 4 if dtype == "int8" else min(0.5 * matrix.shape[1] ** 0.5 + 1, limit / 2 + 1)
     safe = np.floor((limit - rounding) / np.maximum(_load(unit, dtype), 1e-3)).astype(np.float32)
-    steps = np.clip(safe, 1, largest)
-    least_error = np.full(len(matrix), 0.01, np.float32)
-    for offset in (0, 1, -1, 2, -2, 3, -3):
+    safe = np.clip(safe, 1, largest)
+    steps, least_error = safe.copy(), np.full(len(matrix), np.inf, np.float32)
+    for offset in (*_OFFSETS, *_EXACT_OFFSETS):
         candidate = np.clip(safe + offset, 1, largest)
-        exact = unit * candidate[:, None]
-        values = np.rint(exact)
-        error = np.abs(exact - values).max(axis=1)
+        residue = unit * candidate[:, None]
+        values = np.rint(residue)
+        residue -= values
+        error = np.einsum("ij,ij->i", residue, residue) / candidate**2
+        error *= 1 if offset in _OFFSETS else 100
         (rows,) = (error < least_error).nonzero()
         rows = rows[_load(values[rows], dtype) <= limit]
         steps[rows], least_error[rows] = candidate[rows], error[rows]

@@ -37,6 +37,9 @@ def relative_error(got, want):
 @pytest.mark.parametrize("input_dtype", ["int8", "int16", "float32"])
 def test_results_are_near_the_float_layers(rng, name, dtype, input_dtype):
     layer, lengths = model(name, 37, 45), [7, 0, 12, 1, 12, 3, 9, 2]
+    if name == "rnn-activations":  # across a jump, no rounding is small: put its threshold at 0
+        activations = [("Affine", 0.5, 0.1), ("ThresholdedRelu", 0)]
+        layer = cyops.RNN(**layer.config | {"activations": activations}, rng=0)
     x, state = random_input(rng, layer, lengths)
     got = layer.quantize(dtype, input_dtype=input_dtype)(x, lengths, state)
     bound = max(BOUNDS[dtype], BOUNDS.get(input_dtype, 0))
