@@ -49,10 +49,10 @@ def recurrent(case: Recurrent) -> Iterator[Entry]:
             yield replace(entry, tolerance=TOLERANCES["int8"])
 
 
-def quantised(module: torch.nn.Module) -> torch.nn.Module:
+def quantised(module: torch.nn.Module, settings: Any = None) -> torch.nn.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it is deprecated, but nothing else quantises these cells
-        return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(module))[0]
+        return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(module), settings)[0]
 
 
 def module_entry(

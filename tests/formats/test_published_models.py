@@ -1,43 +1,25 @@
 """The recurrent layers of three published models, on real input. Skipped without their wheels.
 
-    pip download --no-deps -d wheels silero-vad==6.3 resemblyzer==0.1.4 g2p-en==2.1.0
-    apt-get install pocketsphinx-testdata
-    CYOPS_TEST_WHEELS=wheels pytest -s tests/formats/test_published_models.py
-
-Only weights are read from the wheels. -s shows the errors. The speech is LibriVox's.
+perf/published.py says what to download. `pytest -s` shows the errors.
 """
 
-import io
 import os
-import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import leaves
+from threadpoolctl import threadpool_limits
 
 import cyops
 
 if not os.environ.get("CYOPS_TEST_WHEELS"):
     pytest.skip("CYOPS_TEST_WHEELS names no folder of published models", allow_module_level=True)
 
-import onnx
-import onnxruntime
-import safetensors.numpy
 import torch
 
-WHEELS = Path(os.environ["CYOPS_TEST_WHEELS"])
-SPEECH = Path("/usr/share/pocketsphinx/test/data/librivox")
+from perf import accuracy, published
+
 BOUND = 5e-5
-
-
-def published(name):
-    """A file in the wheel of the package that its path starts with."""
-    package = name.partition("/")[0]
-    wheels = [path for path in WHEELS.glob("*.whl") if path.name.lower().startswith(package)]
-    assert len(wheels) == 1, f"{WHEELS} must hold one wheel of {package}"
-    with zipfile.ZipFile(wheels[0]) as wheel:
-        return wheel.read(name)
 
 
 def check(title, **pairs):
@@ -51,57 +33,24 @@ def check(title, **pairs):
     assert all(error <= BOUND for error in errors.values())
 
 
-@pytest.fixture
-def find_speech(example):
-    return example("find_speech")
-
-
-@pytest.fixture
-def recordings(find_speech):
-    paths = sorted(SPEECH.glob("*.wav"))
-    assert paths, f"{SPEECH} must hold the recordings of pocketsphinx-testdata"
-    return [find_speech.read_wav(str(path)) for path in paths]
-
-
-def test_silero_vad(find_speech, recordings, tmp_path):
+def test_silero_vad(example, tmp_path):
     path = tmp_path / "vad.onnx"
-    path.write_bytes(published("silero_vad/data/silero_vad_16k_sequence.onnx"))
-    weights = safetensors.numpy.load(published("silero_vad/data/silero_vad_16k.safetensors"))
-    model = onnx.load(path)
-    (node,) = [node for node in model.graph.node if node.op_type == "LSTM"]
-    inner = [node.input[0], node.output[0]]
-    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
-    audio, zeros = np.concatenate(recordings), np.zeros((1, 1, 128), np.float32)
-    probabilities, h, c, x, y = onnxruntime.InferenceSession(model.SerializeToString()).run(
-        ["speech_probs", "hn", "cn", *inner],
-        {"input": find_speech.frames_of(audio).copy(), "h": zeros, "c": zeros},
-    )
+    path.write_bytes(published.published(published.SILERO_ONNX))
+    weights, audio = published.silero_weights(), np.concatenate(published.recordings(["librivox"]))
+    want = published.silero_in_onnx_runtime(audio)
+    x, y, h, c, probabilities = (want[name] for name in ("x", "y", "h", "c", "probabilities"))
     assert probabilities.min() < 0.1 < 0.9 < probabilities.max()
 
+    (loaded,) = cyops.load_onnx(path).values()
     layers = {
-        "load_onnx": cyops.load_onnx(path)[node.name],
+        "load_onnx": loaded,
         "from_torch": cyops.LSTM.from_torch(weights, prefix="lstm_cell."),
     }
     for way, layer in layers.items():
         got, (got_h, got_c) = layer(x)
         check(f"Silero VAD, {way}, {len(x)} frames", y=(got, y), h=(got_h, h), c=(got_c, c))
-    got = find_speech.speech_probabilities(weights, audio)
+    got = example("find_speech").speech_probabilities(weights, audio)
     check("find_speech.py", probabilities=(got, probabilities))
-
-
-def mel_spectrogram(audio):
-    """Resemblyzer's input: the power in 40 of Slaney's mel bands, of 25 ms every 10 ms."""
-    audio = audio * max(1, 10 ** (-30 / 20) / np.sqrt(np.mean(audio**2)))
-    frames = np.lib.stride_tricks.sliding_window_view(np.pad(audio, 200), 400)[::160]
-    power = np.abs(np.fft.rfft(frames * np.hanning(401)[:-1])) ** 2
-    step = np.log(6.4) / 27  # above 1 kHz, which is 15 mels
-    mels = np.linspace(0, 15 + np.log(8) / step, 42)
-    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))
-    bands = [
-        np.interp(np.arange(201) * 40, edges[k : k + 3], [0, 2 / (edges[k + 2] - edges[k]), 0])
-        for k in range(40)
-    ]
-    return (power @ np.transpose(bands)).astype(np.float32)
 
 
 def reference(module, weights, x, lengths, state=None):
@@ -113,11 +62,9 @@ def reference(module, weights, x, lengths, state=None):
     return torch.cat(rnn.unpack_sequence(y)), final
 
 
-def test_resemblyzer(recordings):
-    file = io.BytesIO(published("resemblyzer/pretrained.pt"))
-    weights = torch.load(file, map_location="cpu", weights_only=True)["model_state"]
-    mels = [mel_spectrogram(audio) for audio in recordings]
-    pieces = [mel[t : t + 160] for mel in mels for t in range(0, len(mel), 160)]  # as it is used
+def test_resemblyzer():
+    weights, recordings = published.resemblyzer_weights(), published.recordings(["librivox"])
+    pieces = [piece for audio in recordings for piece in published.mel_pieces(audio)]
     x, lengths = np.concatenate(pieces), [len(piece) for piece in pieces]
     own = {name[5:]: value for name, value in weights.items() if name.startswith("lstm.")}
     y, (h, c) = reference(torch.nn.LSTM(40, 256, 3), own, x, lengths)
@@ -126,19 +73,10 @@ def test_resemblyzer(recordings):
 
 
 def test_g2p_en():
-    with np.load(io.BytesIO(published("g2p_en/checkpoint20.npz"))) as file:
-        arrays = dict(file)
-    encoder, decoder = (
-        {
-            f"{kind}_{side}_l0": arrays[f"{part}_{kind[0]}_{side}"]
-            for kind in ("weight", "bias")
-            for side in ("ih", "hh")
-        }
-        for part in ("enc", "dec")
-    )
+    arrays, encoder, decoder = published.g2p_weights()
     module = torch.nn.GRU(arrays["enc_w_ih"].shape[1], arrays["enc_w_hh"].shape[1])
     words = ["cat", "recurrent", "a", "phoneme", "thoroughly", "antidisestablishmentarianism"]
-    letters = [[ord(letter) - ord("a") + 3 for letter in word] + [2] for word in words]  # 2 ends it
+    letters = [published.g2p_letters(word) for word in words]
     x, lengths = arrays["enc_emb"][np.concatenate(letters)], [len(word) for word in letters]
     y, h = reference(module, encoder, x, lengths)
     got, state = cyops.GRU.from_torch(encoder)(x, lengths)
@@ -152,3 +90,14 @@ def test_g2p_en():
     assert spoken[0, :5].tolist() == [2, 45, 8, 60, 3]  # start, K, AE1, T, end
     y, _ = reference(module, decoder, arrays["dec_emb"][spoken[:, :-1].ravel()], 20, h)
     check("g2p-en, decoder", y=(np.stack(steps, axis=1), y))
+
+
+@pytest.mark.parametrize("name", accuracy.MODELS)
+@threadpool_limits.wrap(1)  # hundreds of small calls, in three runtimes
+def test_quantised_layers_are_within_their_bounds_and_beat_the_peers(name):
+    model = accuracy.MODELS[name]()
+    model = model._replace(results=lambda *_: None)  # which take time, and have no bound
+    int8, int16 = (accuracy.measure(model, accuracy.ours(dtype)) for dtype in ("int8", "int16"))
+    peers = filter(None, (accuracy.measure(model, peer) for peer in accuracy.PEERS.values()))
+    assert 0 < int8.error < min(0.04, 0.75 * min(peer.error for peer in peers))
+    assert 0 < int16.error < 0.0005
