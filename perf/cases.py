@@ -232,6 +232,11 @@ ROW_CONV = [
     ]
     for sizes in shapes
 ]
+TORCH_FRAMES = [
+    Recurrent(f"{cell.lower()}{units}b{batch}", cell, units, units, 1, 1, (1,) * batch, "step")
+    for cell in GATES
+    for units, batch in [(64, 1), (200, 3), (512, 1), (512, 8)]
+]
 GROUPS: dict[str, list[Case]] = {
     "operators": [
         *OPERATORS,
@@ -255,4 +260,5 @@ GROUPS: dict[str, list[Case]] = {
     ],
     "ctc": [CTC(label(s), *s, gradient=True) for s in [(200, 32, 29, 40), (80, 16, 5000, 12)]],
 }
+GROUPS |= {"torch_frame": [*TORCH_FRAMES], "torch_ctc": GROUPS["ctc"]}
 CASES = [replace(case, group=group) for group, cases in GROUPS.items() for case in cases]

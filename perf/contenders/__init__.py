@@ -37,18 +37,27 @@ class Contender:
         return import_module(f"{__name__}.{self.module}")
 
 
+def drop_in(case: Case) -> bool:
+    """Whether the case sets a module of cyops.torch against the one that it replaces."""
+    return case.group.startswith("torch_")
+
+
+def exportable(case: Case) -> bool:
+    return not case.gradient and not drop_in(case)
+
+
 CONTENDERS = {
-    "cyops": Contender("cyops_arrays", "ours", ("cyops",)),
+    "cyops": Contender("cyops_arrays", "ours", ("cyops",), lambda case: not drop_in(case)),
     "cyops.torch": Contender(
-        "cyops_torch", "ours", ("torch", "cyops.torch"), lambda case: case.group == "training"
+        "cyops_torch",
+        "ours",
+        ("torch", "cyops.torch"),
+        lambda case: case.group == "training" or drop_in(case),
     ),
-    "torch": Contender("pytorch", "peer", ("torch",)),
-    "onnxruntime": Contender(
-        "onnx_runtime", "peer", ("onnx", "onnxruntime"), lambda case: not case.gradient
-    ),
-    "openvino": Contender(
-        "open_vino", "peer", ("onnx", "openvino"), lambda case: not case.gradient
-    ),
+    "torch": Contender("pytorch", "peer", ("torch",), lambda case: not drop_in(case)),
+    "torch.nn": Contender("torch_modules", "peer", ("torch",), drop_in),
+    "onnxruntime": Contender("onnx_runtime", "peer", ("onnx", "onnxruntime"), exportable),
+    "openvino": Contender("open_vino", "peer", ("onnx", "openvino"), exportable),
     "numpy": Contender("plain_numpy", "baseline", ("numpy",)),
     "peak": Contender("fma_peak", "peak", ("cyops",), lambda case: case.flops() > 0),
 }
