@@ -4,7 +4,10 @@ __version__ = "0.1.0"
 
 from ._bfloat16 import from_bfloat16, to_bfloat16
 from ._config import show_config
+from ._layers.conv1d import Conv1d, Conv1dStream
+from ._layers.dense import DenseGradients
 from ._layers.layer import LayerGradients
+from ._layers.linear import Linear
 from ._layers.loading import load, load_onnx
 from ._layers.recurrent import GRU, LSTM, RNN
 from ._lod import LoD
@@ -23,9 +26,13 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "Conv1d",
+    "Conv1dStream",
+    "DenseGradients",
     "FusionGRUGradients",
     "FusionLSTMGradients",
     "LayerGradients",
+    "Linear",
     "LoD",
     "RNNGradients",
     "RowConvGradients",

@@ -4,9 +4,10 @@
 from typing import Any, Protocol
 
 from .._checks import Array
+from .._dense.product import Windows
 from .._lod import Indices, Layout
 from .._quantized import Matrix
-from .._recurrent.kinds import CellWeights, Formula
+from .._recurrent.kinds import Activation, CellWeights, Formula
 from .host import Buffer
 
 class PackedCell:
@@ -14,6 +15,13 @@ class PackedCell:
 
     def __init__(
         self, formula: Formula, weights: CellWeights, *, threads: int, single_step: bool = False
+    ) -> None: ...
+
+class PackedDense:
+    """Immutable. `weight` is (outputs, taps * channels), in C or Fortran order."""
+
+    def __init__(
+        self, weight: Matrix, bias: Matrix | None, activation: Activation, *, threads: int
     ) -> None: ...
 
 class Schedule:
@@ -92,6 +100,25 @@ class Kernels(Protocol):
         grad_weight: Array | None = None,  # written, or added to
         add_grad_weight: bool = False,
     ) -> None: ...
+    def run_dense(
+        self,
+        layer: PackedDense,
+        x: Array,  # (..., channels)
+        windows: Windows | None,  # None makes each row of x a window
+        y: Array,  # (..., outputs): written, but not its padding
+        slopes: Array | None,  # likewise: the activation's
+        threads: int,
+    ) -> None: ...
+    def add_dense_gradients(
+        self,
+        x: Array,
+        windows: Windows | None,
+        deltas: Array,  # laid out as `run_dense`'s y
+        *,
+        grad_weight: Array,  # (outputs, `padded_width` of taps * channels): added to
+        grad_bias: Array | None,  # added to
+        threads: int,
+    ) -> None: ...
     def log_softmax(
         self,
         x: Array,
@@ -116,25 +143,6 @@ class Kernels(Protocol):
         grad: Array | None,  # written
         threads: int,
     ) -> None: ...
-    def padded_ctc_loss(
-        self,
-        scores: Array,  # (steps, sequences, classes); only the last axis need be contiguous
-        batch: tuple[Indices, Indices, Indices, int],  # lengths, labels, label offsets, blank
-        *,
-        loss: Array,  # written; NaN where it is not finite, not exact, or a label is the blank
-        posteriors: Array | None,  # steps * (sequences + labels) zeros: subtracted from
-        threads: int,
-    ) -> None: ...
-    def padded_ctc_grad(
-        self,
-        scores: Array,
-        batch: tuple[Indices, Indices, Indices, int],
-        *,
-        posteriors: Array,
-        scales: Array,  # the gradient of each loss
-        grad: Array,  # written: (exp(scores) - posterior) * scale, and zero in the padding
-        threads: int,
-    ) -> None: ...
     def ctc_best_classes(self, logits: Array, best: Indices, *, threads: int) -> None: ...
 
     # For the tests and the benchmark.
@@ -146,4 +154,5 @@ class Kernels(Protocol):
 
     # Last, since from here on these names no longer mean the types.
     PackedCell: type[PackedCell]
+    PackedDense: type[PackedDense]
     Schedule: type[Schedule]

@@ -70,10 +70,7 @@ class Spec(NamedTuple):
         """The constructor's arguments, in types that JSON can hold."""
         names = (*_COMMON_OPTIONS, *KINDS[self.kind].options)
         config = {name: getattr(self, name) for name in names}
-        activations = self.activations and [
-            (name, alpha, beta) if ACTIVATION_PARAMETERS[name] else name
-            for name, alpha, beta in self.activations
-        ]
+        activations = self.activations and [*map(plain_activation, self.activations)]
         config |= {"activations": activations, "dtype": self.dtype.name}
         if self.weight_dtype:
             config |= {"weight_dtype": self.weight_dtype, "input_dtype": self.input_dtype}
@@ -164,7 +161,7 @@ def _number(name: str, value: Any) -> float:
         raise ValueError(f"{name} must fit a float, got {value}") from error
 
 
-def _activation(argument: str, value: Any) -> Activation:
+def checked_activation(argument: str, value: Any) -> Activation:
     if not isinstance(value, (tuple, list)):
         value = (value,)
     if not 1 <= len(value) <= 3:
@@ -179,6 +176,11 @@ def _activation(argument: str, value: Any) -> Activation:
     return name, parameters[0], parameters[1]
 
 
+def plain_activation(activation: Activation) -> str | Activation:
+    """As `config` shows it: the name alone, unless it has parameters."""
+    return activation if ACTIVATION_PARAMETERS[activation[0]] else activation[0]
+
+
 def _activations(value: Any, count: int, directions: int) -> tuple[Activation, ...] | None:
     if value is None:
         return None
@@ -189,10 +191,12 @@ def _activations(value: Any, count: int, directions: int) -> tuple[Activation, .
     if len(value) not in (count, count * directions):
         each = f", or {count} for each direction" if directions == 2 else ""
         raise ValueError(f"activations must list {count}{each}, got {len(value)}: {value!r}")
-    return tuple(_activation(f"activations[{i}]", item) for i, item in enumerate(value))
+    return tuple(checked_activation(f"activations[{i}]", item) for i, item in enumerate(value))
 
 
-def _quantisation(weights: Any, inputs: Any, dtype: np.dtype) -> tuple[str | None, str | None]:
+def checked_quantisation(
+    weights: Any, inputs: Any, dtype: np.dtype
+) -> tuple[str | None, str | None]:
     if weights is None:
         if inputs is not None:
             raise ValueError(f"input_dtype must be None without a weight_dtype, got {inputs!r}")
@@ -253,5 +257,5 @@ def make_spec(
         flag("peepholes", options["peepholes"]),
         flag("reset_after", options["reset_after"]),
         nonlinearity,
-        *_quantisation(weight_dtype, input_dtype, dtype),
+        *checked_quantisation(weight_dtype, input_dtype, dtype),
     )

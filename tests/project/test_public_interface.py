@@ -22,6 +22,8 @@ LAYER = (
     "input_size hidden_size num_layers=1 * bidirectional=False reverse=False bias=True "
     "activations=None clip=None dtype rng=None weight_dtype=None input_dtype=None"
 )
+DENSE = "* bias=True activation=None dtype rng=None"
+WINDOWS = "stride=1 padding=0 dilation=1"
 SIGNATURES = {
     "LoD": "lengths",
     "LoD.from_offsets": "offsets",
@@ -60,6 +62,19 @@ SIGNATURES = {
     "LSTM.zero_state": "self batch",
     "LSTM.load_state_dict": "self mapping",
     "LSTM.save": "self path",
+    "Linear": f"in_features out_features {DENSE} weight_dtype=None",
+    "Linear.from_torch": "state_dict * prefix='' activation=None",
+    "Linear.__call__": "self x",
+    "Linear.vjp": "self x",
+    "Linear.quantize": "self dtype",
+    "Conv1d": f"in_channels out_channels kernel_size {DENSE} {WINDOWS}",
+    "Conv1d.from_torch": f"state_dict * prefix='' activation=None {WINDOWS}",
+    "Conv1d.__call__": "self x lod=None * batch_first=False",
+    "Conv1d.vjp": "self x lod=None * batch_first=False",
+    "Conv1d.stream": "self",
+    "Conv1dStream": "layer",
+    "Conv1dStream.push": "self x",
+    "DenseGradients": "x weights",
     "load": "path",
     "load_onnx": "path",
     "RowConvStream": "weight",

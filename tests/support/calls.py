@@ -1,5 +1,6 @@
 """Every operator and kind of layer behind one interface, for the rules that hold for them all."""
 
+import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -97,11 +98,47 @@ def layer_call(name):
     return make
 
 
-CALLS = {make.__name__: make for make in (fusion_lstm, fusion_gru, rnn, row_conv, log_softmax, ctc)}
+def dense_call(layer, arrays, lengths_too):
+    """`arrays` are x and the weight."""
+    bias = layer.state_dict()["bias"]
+
+    def run(method, lod, x, weight):
+        own = copy.copy(layer)  # threads may share the call
+        own.load_state_dict({"weight": weight, "bias": bias})
+        return getattr(own, method)(x, *[lod] * lengths_too)
+
+    def forward(*arguments):
+        result = run("__call__", *arguments)
+        return [result[0] if lengths_too else result]
+
+    def backward(g, *arguments):
+        gradients = run("vjp", *arguments)[-1](*g)
+        return gradients.x, gradients.weights["weight"]
+
+    return Call(arrays, forward, backward)
+
+
+def linear(draw, lengths, inputs, units):
+    arrays = draw((sum(lengths), inputs), (units, inputs))
+    layer = cyops.Linear(inputs, units, activation="tanh", dtype=arrays[0].dtype, rng=0)
+    return dense_call(layer, arrays, lengths_too=False)
+
+
+def conv1d(draw, lengths, inputs, units):
+    arrays = draw((sum(lengths), inputs), (units, inputs, 3))
+    options = {"padding": (3, 1), "dilation": 2, "activation": "softsign", "rng": 0}
+    layer = cyops.Conv1d(inputs, units, 3, dtype=arrays[0].dtype, **options)
+    return dense_call(layer, arrays, lengths_too=True)
+
+
+CALLS = {
+    make.__name__: make
+    for make in (fusion_lstm, fusion_gru, rnn, row_conv, log_softmax, ctc, linear, conv1d)
+}
 CALLS |= {
     name: layer_call(name) for name in ("lstm-both-ways", "lstm-projected", "gru", "rnn-relu")
 }
-RAGGED = [name for name in CALLS if name not in ("rnn", "log_softmax")]
+RAGGED = [name for name in CALLS if name not in ("rnn", "log_softmax", "linear")]
 
 every_call = pytest.mark.parametrize("name", CALLS)
 ragged_calls = pytest.mark.parametrize("name", RAGGED)

@@ -1,0 +1,120 @@
+"""A packed product over windows of rows, and its gradients. Arrays come checked and contiguous."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays import empty, zeros
+from .._checks import Array
+from .._kernels import KERNELS
+from .._lod import Layout
+from .._quantized import Matrix
+from .._threads import get_num_threads
+from .spec import DenseSpec
+
+_IDENTITY = ("identity", 0.0, 0.0)
+
+
+class Windows(NamedTuple):
+    """Step t of `target` sees steps `t * stride + k * dilation - before` of `source`, or zeros."""
+
+    source: Layout
+    target: Layout
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+
+
+def _by_taps(weight: Any) -> Matrix:
+    """(outputs, channels, taps) as (outputs, taps * channels), the order of a window."""
+    if len(weight.shape) == 2:
+        return weight
+    return np.ascontiguousarray(weight.transpose(0, 2, 1)).reshape(len(weight), -1)
+
+
+def _phases(windows: Windows, weight: Array) -> Iterator[tuple[Windows, Array]]:
+    """The gradient of x as products of the deltas: one for each remainder of a step by the stride.
+
+    Only some taps reach the steps of one remainder, so no product is with zeros between deltas.
+    """
+    source, target, taps, stride, dilation, before = windows
+    common = math.gcd(stride, dilation)
+    period = stride // common
+    for first_tap in range(min(taps, period)):
+        own = range(first_tap, taps, period)
+        first_step = (first_tap * dilation - before) % stride
+        steps = source._replace(
+            lengths=(source.lengths + (stride - 1 - first_step)) // stride,
+            starts=source.starts + first_step * source.stride,
+            stride=stride * source.stride,
+        )
+        reach = (own[-1] * dilation - before - first_step) // stride
+        flipped = weight[:, :, first_tap::period][:, :, ::-1].transpose(1, 0, 2)
+        yield Windows(target, steps, len(own), 1, dilation // common, reach), flipped
+
+
+class Product:
+    """Packed once and then immutable. Without `windows`, each row of x gives a row."""
+
+    def __init__(self, spec: DenseSpec, weights: dict[str, Any]) -> None:
+        self.spec, self.weights = spec, weights
+        self.dtype = spec.dtype
+        self._kernels = KERNELS[spec.dtype]
+        self._activation = spec.activation or _IDENTITY
+        self._packed = self._kernels.PackedDense(
+            _by_taps(weights["weight"]),
+            weights.get("bias"),
+            self._activation,
+            threads=get_num_threads(),
+        )
+
+    def forward(
+        self, x: Array, windows: Windows | None, shape: tuple[int, ...], slopes: Array | None = None
+    ) -> Array:
+        """The result, of this shape. Its padding is zero."""
+        y = (zeros if windows and windows.target.has_padding else empty)(shape, self.dtype)
+        self._kernels.run_dense(self._packed, x, windows, y, slopes, get_num_threads())
+        return y
+
+    def new_slopes(self, shape: tuple[int, ...]) -> Array | None:
+        """For `forward` to fill and `backward` to read."""
+        return None if self._activation == _IDENTITY else zeros(shape, self.dtype)
+
+    def backward(
+        self, x: Array, windows: Windows | None, slopes: Array | None, grad_y: Array
+    ) -> tuple[Array, dict[str, Array]]:
+        """The gradients of x and of the weights."""
+        deltas = grad_y
+        if slopes is not None:
+            with np.errstate(all="ignore"):  # padding may hold anything
+                deltas = np.multiply(grad_y, slopes, out=empty(grad_y.shape, self.dtype))
+        return self._input_gradient(x, windows, deltas), self._weight_gradients(x, windows, deltas)
+
+    def _input_gradient(self, x: Array, windows: Windows | None, deltas: Array) -> Array:
+        weight, kernels, threads = self.weights["weight"], self._kernels, get_num_threads()
+        grad_x = (zeros if windows else empty)(x.shape, self.dtype)
+        for phase, part in _phases(windows, weight) if windows else [(None, weight.T)]:
+            packed = kernels.PackedDense(_by_taps(part), None, _IDENTITY, threads=threads)
+            kernels.run_dense(packed, deltas, phase, grad_x, None, threads)
+        return grad_x
+
+    def _weight_gradients(
+        self, x: Array, windows: Windows | None, deltas: Array
+    ) -> dict[str, Array]:
+        spec = self.spec
+        padded = zeros((spec.outputs, self._kernels.padded_width(spec.fan_in)), self.dtype)
+        biases = {"bias": np.zeros(spec.outputs, self.dtype)} if spec.bias else {}
+        self._kernels.add_dense_gradients(
+            x,
+            windows,
+            deltas,
+            grad_weight=padded,
+            grad_bias=biases.get("bias"),
+            threads=get_num_threads(),
+        )
+        by_taps = padded[:, : spec.fan_in].reshape(spec.outputs, spec.taps, spec.inputs)
+        weight = np.ascontiguousarray(by_taps.transpose(0, 2, 1))
+        return {"weight": weight.reshape(self.weights["weight"].shape), **biases}

@@ -1,0 +1,29 @@
+"""The state dicts of PyTorch's Linear and Conv1d."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._checks import compute_dtype
+from .._recurrent.weights import check_names, weight_array
+from .foreign import Parts
+
+
+def convert(state_dict: Mapping[str, Any], prefix: str, axes: tuple[str, ...]) -> Parts:
+    """`axes` names the constructor's argument for each axis of the weight."""
+    if not isinstance(state_dict, Mapping):
+        got = type(state_dict).__name__
+        raise TypeError(f"state_dict must be a mapping such as module.state_dict(), got {got}")
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, got {prefix!r}")
+    prefix += "." * (prefix + "weight" not in state_dict and prefix + ".weight" in state_dict)
+    keys = {str(key).removeprefix(prefix): key for key in state_dict if str(key).startswith(prefix)}
+    if "weight" not in keys:
+        names = [*keys.values()] or [*state_dict]
+        raise ValueError(f"state_dict must hold {prefix}weight, got keys such as {names[:8]}")
+    check_names({"weight", "bias"} & keys.keys(), keys, prefix)
+    weights = {name: weight_array(key, state_dict[key]) for name, key in keys.items()}
+    shape = weights["weight"].shape
+    if len(shape) != len(axes):
+        raise ValueError(f"{prefix}weight must have shape ({', '.join(axes)}), got {shape}")
+    options = {"bias": "bias" in weights, "dtype": compute_dtype(**weights)}
+    return Parts(dict(zip(axes, shape, strict=True)) | options, weights)

@@ -1,0 +1,179 @@
+"""The convolution along a sequence, whole or in pieces."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from .._checks import Array, clean, flag
+from .._dense.product import Windows
+from .._dense.spec import DenseSpec, conv1d_spec
+from .._lod import LoD, LoDLike, layout_of
+from .base import LayerT
+from .dense import Backward, DenseLayer
+
+Shape = tuple[int, ...]
+
+
+def _window_count(spec: DenseSpec, rows: int) -> int:
+    """In so many rows, padding included."""
+    return max(0, (rows - spec.span) // spec.stride + 1)
+
+
+def _plan(
+    spec: DenseSpec, shape: Shape, lod: LoDLike, batch_first: bool
+) -> tuple[Windows, Shape, LoD | None]:
+    """The windows of an x of this shape, and the result's shape and lod."""
+    source = layout_of(shape, lod, batch_first)
+    if shape[-1] != spec.inputs:
+        raise ValueError(f"x must have {spec.inputs} channels, in its last axis, got shape {shape}")
+    padding = spec.before + spec.after
+    axis = int(batch_first and len(shape) == 3)
+    rows = shape[axis] and _window_count(spec, shape[axis] + padding)
+    if lod is not None:
+        counts = (source.lengths + (padding - spec.span + spec.stride)) // spec.stride
+        lod = LoD(np.maximum(counts, 0) * (source.lengths > 0))
+        if len(shape) == 2:
+            rows = int(lod.offsets[-1])
+    shape = (*shape[:axis], rows, *shape[axis + 1 : -1], spec.outputs)
+    target = layout_of(shape, lod, batch_first)
+    return Windows(source, target, spec.taps, spec.stride, spec.dilation, spec.before), shape, lod
+
+
+_recent_plan = lru_cache(maxsize=64)(_plan)  # a model on frames repeats a few shapes
+
+
+class Conv1d(DenseLayer):
+    """PyTorch's Conv1d, but with the channels last, and each sequence padded at its own ends.
+
+    `padding` is rows of zeros: a number, (before, after), "valid" or "same". A sequence that is
+    empty, or too short for a window, gives no rows. `activation` is as for `Linear`.
+    """
+
+    _kind = "Conv1d"
+    _sizes = ("in_channels", "out_channels", "kernel_size")
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | str = 0,
+        dilation: int | Sequence[int] = 1,
+        bias: bool = True,
+        activation: Any = None,
+        dtype: DTypeLike = np.float32,
+        rng: Any = None,
+    ) -> None:
+        spec = conv1d_spec(
+            in_channels, out_channels, kernel_size, stride=stride, padding=padding,
+            dilation=dilation, bias=bias, activation=activation, dtype=dtype,
+        )  # fmt: skip
+        self._start(spec, None, rng)
+
+    @classmethod
+    def from_torch(
+        cls: type[LayerT],
+        state_dict: Mapping[str, Any],
+        *,
+        prefix: str = "",
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | str = 0,
+        dilation: int | Sequence[int] = 1,
+        activation: Any = None,
+    ) -> LayerT:
+        """From the entries under `prefix` of a PyTorch state dict, which tells no other option."""
+        from .._formats.torch_dense import convert
+
+        axes = ("out_channels", "in_channels", "kernel_size")
+        config, weights = convert(state_dict, prefix, axes)
+        config |= {"stride": stride, "padding": padding, "dilation": dilation}
+        return cls._from_weights(config | {"activation": activation}, weights)
+
+    def __call__(
+        self, x: ArrayLike, lod: LoDLike = None, *, batch_first: bool = False
+    ) -> tuple[Array, LoD | None]:
+        """The output, in the form of `x`, and its lod, which is None if `lod` was."""
+        x, (windows, shape, lod) = self._planned(x, lod, batch_first)
+        return self._product.forward(x, windows, shape), lod
+
+    def vjp(
+        self, x: ArrayLike, lod: LoDLike = None, *, batch_first: bool = False
+    ) -> tuple[Array, LoD | None, Backward]:
+        """As a call, and also `backward(grad_y)`, which gives the gradients.
+
+        `backward` holds its own copy of all that it needs, and may be called more than once.
+        """
+        x, (windows, shape, lod) = self._planned(x, lod, batch_first)
+        y, backward = self._vjp(x, windows, shape)
+        return y, lod, backward
+
+    def stream(self) -> "Conv1dStream":
+        """For one sequence that arrives in pieces."""
+        return Conv1dStream(self)
+
+    def _planned(
+        self, x: ArrayLike, lod: LoDLike, batch_first: bool
+    ) -> tuple[Array, tuple[Windows, Shape, LoD | None]]:
+        spec = self._spec
+        x = clean("x", x, spec.dtype)
+        if lod is None:
+            return x, _recent_plan(spec, x.shape, None, flag("batch_first", batch_first))
+        return x, _plan(spec, x.shape, lod, batch_first)
+
+
+class Conv1dStream:
+    """`layer` on one sequence, with the same bits however it is cut into pushes.
+
+    A row comes out as soon as its window is whole. The stream keeps the weights that the layer has
+    now. Use it from one thread at a time. A call that fails leaves the stream as it was.
+    """
+
+    __slots__ = ("_layer", "_progress")
+
+    def __init__(self, layer: Conv1d) -> None:
+        if not isinstance(layer, Conv1d):
+            raise TypeError(f"layer must be a Conv1d, got {type(layer).__name__}")
+        self._layer = Conv1d.__new__(Conv1d)
+        self._layer._spec, self._layer._product = layer._spec, layer._product
+        # The rows that wait, and where among them the next window starts: below 0 in the padding,
+        # and past their end within a long stride. None until the sequence has a row.
+        self._progress: tuple[Array, int] | None = None
+
+    def push(self, x: ArrayLike) -> Array:
+        """Takes the next (rows, channels), any number, and returns the rows now complete."""
+        spec = self._layer._spec
+        x = clean("x", x, spec.dtype)
+        if x.shape == (0,):  # an empty list has no width
+            x = x.reshape(0, spec.inputs)
+        if x.shape[1:] != (spec.inputs,):
+            raise ValueError(f"x must have shape (rows, {spec.inputs}), got {x.shape}")
+        if not len(x):
+            return np.empty((0, spec.outputs), spec.dtype)
+        waiting, start = self._progress or (x[:0], -spec.before)
+        return self._emit(np.concatenate((waiting, x)), start, ends=False)
+
+    def flush(self) -> Array:
+        """Ends the sequence and returns its remaining rows. The next push starts a new sequence."""
+        return self._emit(*self._progress, ends=True) if self._progress else self.push([])
+
+    def _emit(self, rows: Array, start: int, *, ends: bool) -> Array:
+        spec = self._layer._spec
+        count = _window_count(spec, len(rows) - start + spec.after * ends)
+        shape = (count, spec.outputs)
+        source, target = layout_of(rows.shape, None), layout_of(shape, None)
+        windows = Windows(source, target, spec.taps, spec.stride, spec.dilation, -start)
+        y = self._layer._product.forward(rows, windows, shape)
+        start += count * spec.stride
+        done = min(max(start, 0), len(rows))
+        progress = self._progress
+        try:
+            self._progress = None if ends else (rows[done:].copy(), start - done)
+            return y
+        except BaseException:  # an interrupt: the caller will not get `y`
+            self._progress = progress
+            raise

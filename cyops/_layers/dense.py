@@ -1,0 +1,55 @@
+"""What Linear and Conv1d have in common: one packed product, and its gradients."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._arrays import copy_of
+from .._checks import Array, shaped
+from .._dense.product import Product, Windows
+from .._dense.spec import DENSE_KINDS, DenseSpec
+from .._quantized import Matrix
+from .base import BaseLayer
+
+
+class DenseGradients(NamedTuple):
+    x: Array
+    weights: dict[str, Array]
+
+
+Backward = Callable[[ArrayLike | None], DenseGradients]
+
+
+class DenseLayer(BaseLayer):
+    """Weights start uniform within 1 / sqrt(the inputs of one output), as in PyTorch."""
+
+    __slots__ = ("_product",)
+    _spec: DenseSpec
+
+    @classmethod
+    def _make_spec(cls, config: Mapping[str, Any]) -> DenseSpec:
+        return DENSE_KINDS[cls._kind](**config)
+
+    def _pack(self, weights: dict[str, Matrix]) -> None:
+        self._product = Product(self._spec, weights)
+
+    def _weights(self) -> dict[str, Matrix]:
+        return self._product.weights
+
+    def _vjp(
+        self, x: Array, windows: Windows | None, shape: tuple[int, ...]
+    ) -> tuple[Array, Backward]:
+        self._check_trainable()
+        product = self._product
+        x = copy_of(x, x.dtype)
+        slopes = product.new_slopes(shape)
+
+        def backward(grad_y: ArrayLike | None) -> DenseGradients:
+            if grad_y is None:
+                grad_y = np.zeros(shape, product.dtype)
+            grad_y = shaped("grad_y", grad_y, product.dtype, shape, "y.shape")
+            return DenseGradients(*product.backward(x, windows, slopes, grad_y))
+
+        return product.forward(x, windows, shape, slopes), backward
