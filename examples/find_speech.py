@@ -5,12 +5,13 @@
     python -m zipfile -e silero_vad-6.3-py3-none-any.whl silero
     python examples/find_speech.py silero/silero_vad/data/silero_vad_16k.safetensors talk.wav
 
-The model is the Silero Team's, under the MIT licence. Its convolutions run in NumPy, its LSTM in
-cyops.
+The model is the Silero Team's, under the MIT licence. All its layers run in cyops, so a
+probability has the same bits however the audio is cut or batched, on any number of threads.
 """
 
 import argparse
 import wave
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ Array = NDArray[Any]
 RATE = 16000
 FRAME = 512  # samples for each probability: 32 ms
 CONTEXT = 64  # earlier samples that a frame also sees
+MIRRORED = 64  # samples that are reflected at a frame's end
 BLOCK = 1024  # frames at a time, which bounds the memory for the features
 STARTS_ABOVE, ENDS_BELOW = 0.5, 0.35
 
@@ -70,30 +72,46 @@ def frames_of(audio: Array) -> Array:
     return sliding_window_view(padded, CONTEXT + FRAME)[::FRAME]
 
 
-def convolve(x: Array, weight: Array, stride: int) -> Array:
-    """`x` is (frames, time, channels) and `weight` (outputs, channels, taps)."""
-    windows = sliding_window_view(x, weight.shape[2], axis=1)[:, ::stride]
-    return np.tensordot(windows, weight, axes=([2, 3], [1, 2]))
+class Silero:
+    """A magnitude spectrum, four convolutions, an LSTM and a sigmoid."""
 
+    def __init__(self, weights: dict[str, Array]) -> None:
+        conv = partial(cyops.Conv1d.from_torch, weights)
+        self.fourier = conv(prefix="stft_conv.", stride=128)
+        self.encoder = [
+            conv(prefix=f"conv{number}.", stride=stride, padding=1, activation="relu")
+            for number, stride in enumerate((1, 2, 2, 1), 1)
+        ]
+        self.lstm = cyops.LSTM.from_torch(weights, prefix="lstm_cell.")
+        self.head = conv(prefix="final_conv.", activation="sigmoid")
 
-def features(weights: dict[str, Array], frames: Array) -> Array:
-    """The LSTM's input, (frames, 128): a magnitude spectrum through four convolutions."""
-    x = np.pad(frames, ((0, 0), (0, 64)), mode="reflect")[..., None]
-    x = np.hypot(*np.split(convolve(x, weights["stft_conv.weight"], 128), 2, axis=-1))
-    for name, stride in (("conv1", 1), ("conv2", 2), ("conv3", 2), ("conv4", 1)):
-        x = convolve(np.pad(x, ((0, 0), (1, 1), (0, 0))), weights[f"{name}.weight"], stride)
-        x = np.maximum(x + weights[f"{name}.bias"], 0)
-    return x[:, 0]
+    def features(self, frames: Array) -> Array:
+        """The LSTM's input, (frames, 128). To the convolutions, each frame is a sequence."""
+        mirrored = np.concatenate((frames, frames[:, -2 : -2 - MIRRORED : -1]), axis=1)
+        x, _ = self.fourier(mirrored[..., None], batch_first=True)
+        x *= x
+        bins = x.shape[-1] // 2  # the real parts, and then the imaginary ones
+        x = np.sqrt(x[..., :bins] + x[..., bins:])
+        for conv in self.encoder:
+            x, _ = conv(x, batch_first=True)
+        return x[:, 0]
+
+    def probabilities(self, outputs: Array) -> Array:
+        return self.head(np.maximum(outputs, 0))[0][:, 0]
+
+    def step(self, frames: Array, state: tuple[Array, Array]) -> Array:
+        """For the next frame of each live stream. `state` starts as `lstm.zero_state(streams)`."""
+        return self.probabilities(self.lstm.step(self.features(frames), state))
 
 
 def speech_probabilities(weights: dict[str, Array], audio: Array) -> Array:
-    """One for each frame."""
-    lstm = cyops.LSTM.from_torch(weights, prefix="lstm_cell.")
-    frames, state, logits = frames_of(audio), None, []
+    """One for each frame of a recording."""
+    model = Silero(weights)
+    frames, state, parts = frames_of(audio), None, []
     for start in range(0, len(frames), BLOCK):
-        y, state = lstm(features(weights, frames[start : start + BLOCK]), state=state)
-        logits.append(np.maximum(y, 0) @ weights["final_conv.weight"].ravel())
-    return 0.5 + 0.5 * np.tanh(0.5 * (np.concatenate(logits) + weights["final_conv.bias"]))
+        y, state = model.lstm(model.features(frames[start : start + BLOCK]), state=state)
+        parts.append(model.probabilities(y))
+    return np.concatenate(parts)
 
 
 def speech_spans(probabilities: Array, seconds: float) -> list[tuple[float, float]]:

@@ -1,6 +1,9 @@
 """The benchmark's rows, and the seeded float32 inputs that every contender starts from."""
 
+import os
+import zipfile
 from dataclasses import KW_ONLY, dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -181,6 +184,89 @@ class CTC(Case):
         return np.random.default_rng(1).integers(1, self.classes, (self.batch, self.label_length))
 
 
+@dataclass(frozen=True)
+class Linear(Case):
+    rows: int
+    inputs: int
+    outputs: int
+
+    def x(self) -> np.ndarray:
+        return noise(0, self.rows, self.inputs)
+
+    def weights(self) -> Arrays:
+        weight = noise(1, self.outputs, self.inputs, bound=self.inputs**-0.5)
+        return {"weight": weight, "bias": noise(2, self.outputs)}
+
+    def flops(self) -> int:
+        return 2 * self.rows * self.inputs * self.outputs
+
+
+@dataclass(frozen=True)
+class Conv1d(Case):
+    """Each end of a sequence gets half a kernel of zeros. x and y are ragged."""
+
+    inputs: int
+    outputs: int
+    taps: int
+    stride: int
+    lengths: tuple[int, ...]
+
+    def x(self) -> np.ndarray:
+        return noise(0, sum(self.lengths), self.inputs)
+
+    def weights(self) -> Arrays:
+        bound = (self.inputs * self.taps) ** -0.5
+        weight = noise(1, self.outputs, self.inputs, self.taps, bound=bound)
+        return {"weight": weight, "bias": noise(2, self.outputs)}
+
+    def padded(self) -> np.ndarray:
+        """Return x as (batch, steps, channels), with zeros after the shorter sequences."""
+        padded = np.zeros((len(self.lengths), max(self.lengths), self.inputs), np.float32)
+        padded[np.arange(max(self.lengths)) < np.array(self.lengths)[:, None]] = self.x()
+        return padded
+
+    def output_lengths(self) -> np.ndarray:
+        return (np.array(self.lengths) + self.taps // 2 * 2 - self.taps) // self.stride + 1
+
+    def unpad(self, y: np.ndarray) -> np.ndarray:
+        """Return the real rows of (batch, steps, channels)."""
+        return y[np.arange(y.shape[1]) < self.output_lengths()[:, None]]
+
+    def flops(self) -> int:
+        return 2 * int(self.output_lengths().sum()) * self.inputs * self.taps * self.outputs
+
+
+@dataclass(frozen=True)
+class Silero(Case):
+    """All of Silero VAD, on the next frame of each stream. The result is its probability."""
+
+    streams: int
+    wheel: Path
+
+    def published(self, name: str) -> bytes:
+        with zipfile.ZipFile(self.wheel) as wheel:
+            return wheel.read(f"silero_vad/data/{name}")
+
+    def weights(self) -> Arrays:
+        from safetensors.numpy import load
+
+        return load(self.published("silero_vad_16k.safetensors"))
+
+    def frames(self) -> np.ndarray:
+        return noise(0, self.streams, 576)
+
+    def state(self) -> np.ndarray:
+        """Return h and c, (2, streams, 128)."""
+        return noise(1, 2, self.streams, 128)
+
+
+def silero_cases() -> list[Case]:
+    """Return none unless the folder that CYOPS_TEST_WHEELS names has the model's wheel."""
+    folder = os.environ.get("CYOPS_TEST_WHEELS")
+    wheels = sorted(Path(folder).resolve().glob("silero_vad-*.whl")) if folder else []
+    return [Silero(f"streams{n}", n, wheel) for wheel in wheels[-1:] for n in (1, 16, 200)]
+
+
 def reorder_gates(array: np.ndarray, order: list[int]) -> np.ndarray:
     """Put the gates' blocks, which lie along the first axis, in another order."""
     return array.reshape(len(order), -1)[order].reshape(array.shape)
@@ -232,10 +318,19 @@ ROW_CONV = [
     ]
     for sizes in shapes
 ]
-TORCH_FRAMES = [
-    Recurrent(f"{cell.lower()}{units}b{batch}", cell, units, units, 1, 1, (1,) * batch, "step")
-    for cell in GATES
-    for units, batch in [(64, 1), (200, 3), (512, 1), (512, 8)]
+LINEAR: list[Case] = [
+    *(
+        Linear(label((rows, *sizes)), rows, *sizes)
+        for sizes in [(256, 29), (512, 512), (1024, 8210)]
+        for rows in (1, 16, 256, 4096)
+    ),
+    *(Linear(label(s), *s, neighbour=True) for s in [(3, 333, 777), (1001, 200, 100)]),
+]
+CONV1D: list[Case] = [
+    Conv1d("80to256k11s2", 80, 256, 11, 2, between(16, 50, 400)),
+    Conv1d("256to256k3", 256, 256, 3, 1, between(16, 50, 400)),
+    Conv1d("77to100k5s3", 77, 100, 5, 3, between(7, 33, 333), neighbour=True),
+    Conv1d("256to256k3_equal", 256, 256, 3, 1, (225,) * 16, neighbour=True),
 ]
 GROUPS: dict[str, list[Case]] = {
     "operators": [
@@ -259,6 +354,8 @@ GROUPS: dict[str, list[Case]] = {
         LogSoftmax("37x200x100_axis1", (37, 200, 100), 1, neighbour=True),
     ],
     "ctc": [CTC(label(s), *s, gradient=True) for s in [(200, 32, 29, 40), (80, 16, 5000, 12)]],
+    "linear": LINEAR,
+    "conv1d": CONV1D,
+    "silero": silero_cases(),
 }
-GROUPS |= {"torch_frame": [*TORCH_FRAMES], "torch_ctc": GROUPS["ctc"]}
 CASES = [replace(case, group=group) for group, cases in GROUPS.items() for case in cases]

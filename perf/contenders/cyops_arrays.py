@@ -13,10 +13,13 @@ from perf.cases import (
     WEIGHT_KINDS,
     Arrays,
     Case,
+    Conv1d,
+    Linear,
     LogSoftmax,
     Recurrent,
     Reshape,
     RowConv,
+    Silero,
     reorder_gates,
 )
 from perf.contenders import TOLERANCES, Entry
@@ -171,3 +174,25 @@ def ctc(case: CTC) -> Entry:
         lambda: cyops.ctc_loss_and_grad(logits, lod, labels, label_lod),
         lambda result: {"y": result[0], "logits": result[1].reshape(case.batch, case.steps, -1)},
     )
+
+
+@entry.register
+def linear(case: Linear) -> Entry:
+    x, layer = case.x(), cyops.Linear.from_torch(case.weights())
+    return Entry("cyops", lambda: layer(x), lambda y: {"y": y})
+
+
+@entry.register
+def conv1d(case: Conv1d) -> Entry:
+    x, lod = case.x(), list(case.lengths)
+    layer = cyops.Conv1d.from_torch(case.weights(), stride=case.stride, padding=case.taps // 2)
+    return Entry("cyops", lambda: layer(x, lod), lambda result: {"y": result[0]})
+
+
+@entry.register
+def silero(case: Silero) -> Entry:
+    from examples import find_speech  # which needs matplotlib and safetensors
+
+    model = find_speech.Silero(case.weights())
+    frames, state = case.frames(), tuple(case.state()[:, None])
+    return Entry("cyops", lambda: model.step(frames, state), lambda y: {"y": y})

@@ -11,10 +11,13 @@ from perf.cases import (
     WEIGHT_KINDS,
     Arrays,
     Case,
+    Conv1d,
+    Linear,
     LogSoftmax,
     Recurrent,
     Reshape,
     RowConv,
+    Silero,
     reorder_gates,
 )
 
@@ -125,3 +128,30 @@ def reshape(case: Reshape) -> Iterator[Model]:
     graph = Graph(case.x())
     graph.then("Reshape", graph.constant(case.target))
     yield graph.model()
+
+
+@models.register
+def linear(case: Linear) -> Iterator[Model]:
+    graph = Graph(case.x())
+    graph.then("Gemm", *map(graph.constant, case.weights().values()), transB=1)
+    yield graph.model()
+
+
+@models.register
+def conv1d(case: Conv1d) -> Iterator[Model]:
+    """Also as an image, since ONNX Runtime keeps its blocked layout for two dimensions."""
+    x, (weight, bias) = case.padded().transpose(0, 2, 1).copy(), case.weights().values()
+    plain = Graph(x)
+    constants = map(plain.constant, (weight, bias))
+    plain.then("Conv", *constants, strides=[case.stride], pads=[case.taps // 2] * 2)
+    yield plain.model(" 1-D", lambda y: case.unpad(y.transpose(0, 2, 1)))
+    image = Graph(x[:, :, None])
+    constants = map(image.constant, (weight[:, :, None], bias))
+    image.then("Conv", *constants, strides=[1, case.stride], pads=[0, case.taps // 2] * 2)
+    yield image.model(" 2-D", lambda y: case.unpad(y[:, :, 0].transpose(0, 2, 1)))
+
+
+@models.register
+def silero(case: Silero) -> Iterator[Model]:
+    feeds = {"input": case.frames(), "state": case.state(), "sr": np.array(16000, np.int64)}
+    yield Model("", case.published("silero_vad.onnx"), feeds, np.ravel)

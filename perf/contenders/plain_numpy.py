@@ -4,12 +4,24 @@ A result is "y"; a gradient has the name of its input.
 """
 
 from collections.abc import Iterator
-from functools import singledispatch
+from functools import partial, singledispatch
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from perf.cases import CTC, Arrays, Case, LogSoftmax, Recurrent, Reshape, RowConv
+from perf.cases import (
+    CTC,
+    WEIGHT_KINDS,
+    Arrays,
+    Case,
+    Conv1d,
+    Linear,
+    LogSoftmax,
+    Recurrent,
+    Reshape,
+    RowConv,
+    Silero,
+)
 from perf.contenders import Entry
 from perf.contenders.numpy_recurrence import Network
 
@@ -104,5 +116,56 @@ def ctc(case: CTC, threads: int) -> Iterator[Entry]:
         for position, symbol in enumerate(symbols.T):
             grad[np.arange(case.batch), :, symbol] -= occupancy[:, :, position]
         return {"y": loss, "logits": grad}
+
+    yield Entry("NumPy", run, dict)
+
+
+@entries.register
+def linear(case: Linear, threads: int) -> Iterator[Entry]:
+    x, (weight, bias) = case.x(), case.weights().values()
+
+    def run(matrix: np.ndarray) -> np.ndarray:
+        y = x.dot(matrix)
+        y += bias
+        return y
+
+    yield Entry("NumPy", partial(run, weight.T), lambda y: {"y": y})
+    yield Entry("NumPy transposed", partial(run, weight.T.copy()), lambda y: {"y": y})
+
+
+def convolve(x: np.ndarray, weight: np.ndarray, stride: int, padding: int) -> np.ndarray:
+    """`x` is (batch, steps, channels) and `weight` (outputs, channels, taps)."""
+    x = np.pad(x, ((0, 0), (padding, padding), (0, 0)))
+    windows = sliding_window_view(x, weight.shape[2], axis=1)[:, ::stride]
+    return np.tensordot(windows, weight, axes=([2, 3], [1, 2]))
+
+
+@entries.register
+def conv1d(case: Conv1d, threads: int) -> Iterator[Entry]:
+    x, (weight, bias) = case.padded(), case.weights().values()
+    yield Entry(
+        "NumPy",
+        lambda: convolve(x, weight, case.stride, case.taps // 2) + bias,
+        lambda y: {"y": case.unpad(y)},
+    )
+
+
+@entries.register
+def silero(case: Silero, threads: int) -> Iterator[Entry]:
+    weights, frames, (h, c) = case.weights(), case.frames(), case.state()
+    w_ih, w_hh, b_ih, b_hh = (weights[f"lstm_cell.{kind}"] for kind in WEIGHT_KINDS)
+
+    def sigmoid(v: np.ndarray) -> np.ndarray:
+        return np.exp(-np.logaddexp(0, -v))
+
+    def run() -> Arrays:
+        x = np.pad(frames, ((0, 0), (0, 64)), mode="reflect")[..., None]
+        x = np.hypot(*np.split(convolve(x, weights["stft_conv.weight"], 128, 0), 2, axis=-1))
+        for name, stride in (("conv1", 1), ("conv2", 2), ("conv3", 2), ("conv4", 1)):
+            x = convolve(x, weights[f"{name}.weight"], stride, 1)
+            x = np.maximum(x + weights[f"{name}.bias"], 0)
+        i, f, g, o = np.split(x[:, 0] @ w_ih.T + h @ w_hh.T + b_ih + b_hh, 4, axis=1)
+        y = np.maximum(sigmoid(o) * np.tanh(sigmoid(f) * c + sigmoid(i) * np.tanh(g)), 0)
+        return {"y": sigmoid(y @ weights["final_conv.weight"].ravel() + weights["final_conv.bias"])}
 
     yield Entry("NumPy", run, dict)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
-from perf.cases import CTC, Arrays, Case, LogSoftmax, Recurrent, Reshape, RowConv
+from perf.cases import CTC, Arrays, Case, Conv1d, Linear, LogSoftmax, Recurrent, Reshape, RowConv
 from perf.contenders import TOLERANCES, Entry
 
 VERSION = f"PyTorch {torch.__version__}"
@@ -164,3 +164,27 @@ def ctc(case: CTC) -> Iterator[Entry]:
         return {"y": loss.detach().numpy(), "logits": grad.numpy().swapaxes(0, 1)}
 
     yield Entry("PyTorch", run, dict)
+
+
+@variants.register
+def linear(case: Linear) -> Iterator[Entry]:
+    x, weight, bias = map(tensor, (case.x(), *case.weights().values()))
+    for name, call in {
+        "PyTorch": partial(torch.nn.functional.linear, x, weight, bias),
+        "PyTorch transposed": partial(torch.addmm, bias, x, weight.T.contiguous()),
+    }.items():
+        yield Entry(name, call, lambda y: {"y": y.numpy()})
+
+
+@variants.register
+def conv1d(case: Conv1d) -> Iterator[Entry]:
+    weight, bias = map(tensor, case.weights().values())
+    images = tensor(case.padded()).mT[:, :, None], weight[:, :, None]
+
+    def read(y: torch.Tensor) -> Arrays:
+        return {"y": case.unpad(y[:, :, 0].mT.numpy())}
+
+    for name, layout in [("first", torch.contiguous_format), ("last", torch.channels_last)]:
+        x, kernel = (image.clone(memory_format=layout) for image in images)
+        call = partial(torch.conv2d, x, kernel, bias, (1, case.stride), (0, case.taps // 2))
+        yield Entry(f"PyTorch channels-{name}", call, read)

@@ -5,7 +5,7 @@ import wave
 
 import numpy as np
 import pytest
-from support import assert_close
+from support import assert_same_bits
 
 import cyops
 
@@ -63,7 +63,7 @@ def test_the_state_carries_between_blocks(find_speech, weights, rng, monkeypatch
     whole = find_speech.speech_probabilities(weights, audio)
     assert whole.shape == (10,)
     monkeypatch.setattr(find_speech, "BLOCK", 3)
-    assert_close(find_speech.speech_probabilities(weights, audio), whole)
+    assert_same_bits(find_speech.speech_probabilities(weights, audio), whole)
 
 
 def test_spans_use_two_thresholds_and_end_with_the_audio(find_speech):

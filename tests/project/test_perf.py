@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from perf.cases import CASES, CTC, LogSoftmax, Recurrent, RowConv
+from perf.cases import CASES, CTC, Conv1d, Linear, LogSoftmax, Recurrent, RowConv
 from perf.contenders import CONTENDERS, PEAK_FLOPS_PER_THREAD, plain_numpy
 from perf.race import Lane, Row, check, race, started
 from perf.report import report
@@ -24,6 +24,8 @@ def shrunk(case):
         return replace(case, inputs=6, hidden=5, lengths=lengths)
     sizes = {
         RowConv: {"rows": 9, "width": 5, "context": 3},
+        Linear: {"rows": 3, "inputs": 5, "outputs": 4},
+        Conv1d: {"inputs": 3, "outputs": 4, "lengths": (3, 8, 5)},
         LogSoftmax: {"shape": (3, 4, 5)},
         CTC: {"steps": 9, "batch": 2, "classes": 3, "label_length": 4},
     }
