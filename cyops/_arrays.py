@@ -7,6 +7,7 @@ import numpy as np
 from ._checks import Array, clean
 from ._kernels import host
 
+_FEWEST_POOLED = 1 << 14  # elements
 _MOST_TO_FILL = 1 << 23  # elements; beyond it, pages of padding had better stay untouched
 
 empty = host.empty
@@ -22,6 +23,8 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
 
 
 def copy_of(array: Array, dtype: np.dtype) -> Array:
+    if array.dtype is dtype and array.size < _FEWEST_POOLED:
+        return array.copy()
     copy = empty(array.shape, dtype)
     copy[...] = array if array.dtype == dtype else clean("array", array, dtype)
     return copy

@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ._checks import any_array, flag, whole_numbers
+from ._kernels import host
 
 Indices = NDArray[np.int64]
+plain_lengths = host.plain_lengths
 
 
 class Layout(NamedTuple):
@@ -42,6 +44,18 @@ def _one_level(name: str, value: ArrayLike) -> Indices:
     return numbers.flatten()
 
 
+def _measured(name: str, value: ArrayLike) -> tuple[Indices, Indices, int, int]:
+    """The lengths, their offsets, their sum and the longest."""
+    if found := plain_lengths(value):
+        return found
+    lengths = _one_level(name, value)
+    if found := plain_lengths(lengths.astype(np.int64)):
+        return found
+    if lengths.min() < 0:
+        raise ValueError(f"{name} must not hold negative lengths, got {lengths.min()}")
+    raise ValueError(f"{name} must sum to less than 2**63, got {sum(lengths.tolist())}")
+
+
 class LoD:
     """The lengths of sequences that lie one after another in the rows of an array. Immutable."""
 
@@ -51,16 +65,9 @@ class LoD:
         self._set("lengths", lengths._layout.lengths if isinstance(lengths, LoD) else lengths)
 
     def _set(self, name: str, value: ArrayLike) -> "LoD":
-        lengths = _one_level(name, value)
-        if lengths.size and lengths.min() < 0:
-            raise ValueError(f"{name} must not hold negative lengths, got {lengths.min()}")
-        offsets = np.zeros(lengths.size + 1, np.int64)
-        lengths.cumsum(out=offsets[1:])
-        if offsets.min() < 0:
-            raise ValueError(f"{name} must sum to less than 2**63, got {sum(lengths.tolist())}")
+        lengths, offsets, self._rows, _ = _measured(name, value)
         lengths.flags.writeable = offsets.flags.writeable = False
         self._layout = Layout(lengths, offsets, 1, False)
-        self._rows = int(offsets[-1])
         return self
 
     @classmethod
@@ -112,9 +119,16 @@ def _single_sequence(rows: int) -> LoD:
 
 
 @lru_cache(maxsize=16)
+def _full_layout(steps: int, batch: int, batch_first: bool) -> Layout:
+    lengths, starts = np.full(batch, steps, np.int64), np.arange(batch, dtype=np.int64)
+    if batch_first:
+        return Layout(lengths, starts * steps, 1, False)
+    return Layout(lengths, starts, batch, False)
+
+
 def single_steps(batch: int) -> Layout:
     """A row for each sequence."""
-    return padded_layout(1, batch, None, False)
+    return _full_layout(1, batch, False)
 
 
 def ragged_lod(lod: LoDLike, rows: int, name: str = "lod", data: str = "x") -> LoD:
@@ -132,30 +146,28 @@ def ragged_lod(lod: LoDLike, rows: int, name: str = "lod", data: str = "x") -> L
 
 def padded_layout(steps: int, batch: int, lod: LoDLike, batch_first: bool) -> Layout:
     if lod is None:
-        lengths = np.full(batch, steps, np.int64)
-        has_padding = False
-    else:
-        lod = as_lod(lod)
-        lengths = lod.lengths
-        if len(lengths) != batch:
-            hint = "; for offsets use LoD.from_offsets" if len(lengths) == batch + 1 else ""
-            raise ValueError(
-                f"lod must have a length for each of the {batch} padded sequences "
-                f"(batch_first={batch_first}), got {len(lengths)}{hint}"
-            )
-        if batch and lengths.max() > steps:
-            raise ValueError(f"lod must not exceed the {steps} padded steps, got {lengths.max()}")
-        has_padding = lod._rows != steps * batch
-    starts = np.arange(batch, dtype=np.int64)
-    if batch_first:
-        return Layout(lengths, starts * steps, 1, has_padding)
-    return Layout(lengths, starts, batch, has_padding)
+        return _full_layout(steps, batch, batch_first)
+    lengths, _, rows, longest = _measured("lod", lod.lengths if isinstance(lod, LoD) else lod)
+    if len(lengths) != batch:
+        hint = "; for offsets use LoD.from_offsets" if len(lengths) == batch + 1 else ""
+        raise ValueError(
+            f"lod must have a length for each of the {batch} padded sequences "
+            f"(batch_first={batch_first}), got {len(lengths)}{hint}"
+        )
+    if longest > steps:
+        raise ValueError(f"lod must not exceed the {steps} padded steps, got {longest}")
+    full = _full_layout(steps, batch, batch_first)
+    return Layout(lengths, full.starts, full.stride, rows != steps * batch)
 
 
 def layout_of(shape: tuple[int, ...], lod: LoDLike, batch_first: bool = False) -> Layout:
     """Where the sequences lie in an `x` of this shape: ragged if 2-D, padded if 3-D."""
-    batch_first = flag("batch_first", batch_first)
+    if batch_first is not False:
+        batch_first = flag("batch_first", batch_first)
     if len(shape) == 2:
+        plain = plain_lengths(lod)
+        if plain and plain[2] == shape[0]:  # a LoD and a Layout's constructor would double the cost
+            return tuple.__new__(Layout, (plain[0], plain[1], 1, False, None))
         return ragged_lod(lod, shape[0])._layout
     if len(shape) != 3:
         raise ValueError(

@@ -15,6 +15,7 @@ from typing import Any
 from perf import probes
 from perf.cases import TRAINING, Recurrent, between
 from perf.contenders import CONTENDERS
+from perf.neighbours import NEIGHBOUR_CASES, beside_busy_processes, on_one_core
 from perf.report import markdown
 from perf.worker import ROOT, environment
 
@@ -99,8 +100,21 @@ def host() -> Lines:
     yield line("`import cyops` after NumPy", 1e3 * seconds, "ms", 30)
 
 
+def neighbours() -> Lines:
+    """Time against one thread's, where the threads lack cores; it should be at most 1.5"""
+    threads = int(os.environ["OMP_NUM_THREADS"])
+    for case in NEIGHBOUR_CASES:
+        yield {
+            "case": f"{case.group} {case.name}",
+            "a busy process on each core": f"{fresh(beside_busy_processes, case, threads):.2f}",
+            "confined to one core": f"{fresh(on_one_core, case, threads):.2f}",
+        }
+
+
 def main() -> None:
-    groups = {group.__name__: group for group in (memory, length, subnormals, skew, host)}
+    groups = {
+        group.__name__: group for group in (memory, length, subnormals, skew, host, neighbours)
+    }
     parser = argparse.ArgumentParser("python -m perf.scaling", description=__doc__)
     parser.add_argument("-g", "--groups", nargs="+", choices=groups, default=groups)
     parser.add_argument("-t", "--threads", type=int, default=2, metavar="N", help="default: 2")

@@ -5,7 +5,9 @@ Compiled for the baseline, so it is safe to import first. host.pyi describes wha
 
 include "base/memory.pyx"
 include "base/results.pyx"
+include "base/lengths.pyx"
 include "base/team.pyx"
+include "base/waiting.pyx"
 
 cdef extern from "host.h" nogil:
     bint HAS_AVX2, HAS_AVX512, HAS_OPENMP

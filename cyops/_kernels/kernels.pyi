@@ -39,19 +39,20 @@ class Kernels(Protocol):
 
     def run_forward(
         self,
-        cells: tuple[PackedCell, ...],  # one for each direction
+        layers: list[tuple[PackedCell, ...]],  # each has a cell for each direction
         schedule: Schedule,
         *,
         x: Array,  # (..., inputs)
-        y: Array,  # (..., directions * outputs): written, but not its padding; one way, it may be x
+        # Of each layer, (..., directions * outputs): written, but not their padding. A one-way
+        # layer's may be its input.
+        outputs: list[Array],
         h: Array,  # (cells, slots, outputs): updated in place
         c: Array | None,  # (cells, slots, units): likewise
         trace: Array | None,  # (cells, rows, units): gets c at every step, or else h
-        first_cell: int,  # where this layer's part of those three starts
         training: bool,
         threads: int,
-    ) -> Buffer | None:
-        """Runs one layer, and returns its tape if `training`."""
+    ) -> list[Buffer | None]:
+        """Runs all the layers or, on an error, none. Returns their tapes if `training`."""
 
     def run_backward(
         self,
@@ -64,14 +65,14 @@ class Kernels(Protocol):
         dtrace: Array | None,
         dh: Array,  # of the final state, replaced by that of the initial one
         dc: Array | None,  # likewise
-        first_cell: int,
+        first_cell: int,  # where this layer's part of those three starts
         dx: list[Array | None],  # written, for each direction
         # For each direction, by the fields of `CellWeights`. Matrices have rows of `padded_width`
         # and are written; vectors are added to.
         dweights: list[list[Array | None]],
         threads: int,
     ) -> None:
-        """The gradients of `run_forward`, in its shapes. None leaves one out."""
+        """The gradients of one layer, in `run_forward`'s shapes. None leaves one out."""
 
     def padded_width(self, width: int) -> int: ...
     def elman_tape(

@@ -53,6 +53,18 @@ def _checked_streams(streams: ArrayLike, rows: int, count: int) -> Indices:
     return slots
 
 
+def _check_steppable(name: str, part: Any, dtype: np.dtype, shape: tuple[int, ...]) -> None:
+    try:
+        check_writable(name, part, dtype, shape)
+    except ValueError as error:
+        if part.shape != shape or part.flags.c_contiguous:
+            raise
+        raise ValueError(
+            f"{error}; to pick or reorder streams use {name}.take(indices, axis=1), "
+            "as indexing by a list gives another memory order"
+        ) from None
+
+
 class Layer(BaseLayer):
     """A stack of recurrent cells. The caller holds the state."""
 
@@ -121,9 +133,9 @@ class Layer(BaseLayer):
             count = h.shape[1]
             slots = _checked_streams(streams, len(x), count)
         h_name = "state[0]" if self._has_cell_state else "state"
-        check_writable(h_name, h, dtype, (self._cell_count, count, self._output_size))
+        _check_steppable(h_name, h, dtype, (self._cell_count, count, self._output_size))
         if self._has_cell_state:
-            check_writable("state[1]", c, dtype, (self._cell_count, count, spec.hidden_size))
+            _check_steppable("state[1]", c, dtype, (self._cell_count, count, spec.hidden_size))
         if any_overlap(x, h, c):  # much quicker than the checks that say which
             check_disjoint(h_name, h, x=x, **{"state[1]": c})
             check_disjoint("state[1]", c, x=x)

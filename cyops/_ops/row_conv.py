@@ -6,9 +6,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arrays import empty, zeros
-from .._checks import Array, check_disjoint, check_writable, clean, compute_dtype, flag, shaped
+from .._checks import (
+    Array,
+    check_disjoint,
+    check_shape,
+    check_writable,
+    clean,
+    compute_dtype,
+    flag,
+)
 from .._kernels import KERNELS
-from .._lod import Layout, LoD, LoDLike, layout_of
+from .._lod import Layout, LoDLike, layout_of
 from .._threads import get_num_threads
 
 
@@ -19,11 +27,7 @@ class RowConvGradients(NamedTuple):
     weight: Array
 
 
-def _checked(
-    x: ArrayLike, lod: LoDLike, weight: ArrayLike, batch_first: bool, dtype: np.dtype
-) -> tuple[Array, Layout, Array]:
-    x = clean("x", x, dtype)
-    weight = clean("weight", weight, dtype)
+def _layout(x: Array, lod: LoDLike, weight: Array, batch_first: bool) -> Layout:
     shape = x.shape
     layout = layout_of(shape, lod, batch_first)
     if weight.shape[1:] != shape[-1:]:
@@ -31,7 +35,7 @@ def _checked(
             f"weight must have shape (context, features) with the {shape[-1]} features of x, "
             f"got {weight.shape}"
         )
-    return x, layout, weight
+    return layout
 
 
 def _adds(accumulate: bool, out: object) -> bool:
@@ -56,21 +60,14 @@ def _target(out: Array | None, x: Array, layout: Layout, accumulate: bool) -> Ar
     return out
 
 
-def _is_ready(x: Any, lod: Any, weight: Any) -> bool:
-    """Whether this is a ragged call that the kernel can take as it is."""
-    if type(x) is not np.ndarray or type(weight) is not np.ndarray or type(lod) is not LoD:
+def _are_ready(x: Any, weight: Any) -> bool:
+    """Whether the kernel can take them as they are, which is quicker to see than to ensure."""
+    if type(x) is not np.ndarray or type(weight) is not np.ndarray:
         return False
     dtype = x.dtype
     if dtype is not weight.dtype or dtype not in KERNELS:
         return False
-    are_clean = x.flags.carray and weight.flags.carray
-    return are_clean and weight.ndim == 2 and x.shape == (lod._rows, weight.shape[1])
-
-
-def _run_ready(x: Any, lod: Any, weight: Any) -> Array:
-    y = empty(x.shape, x.dtype)
-    KERNELS[x.dtype].row_conv(x, lod._layout, weight, y, threads=get_num_threads())
-    return y
+    return x.flags.carray and weight.flags.carray
 
 
 def row_conv(
@@ -93,15 +90,18 @@ def row_conv(
 
     A sequence's result has the same bits in any batch and on any number of threads.
     """
-    if out is None and accumulate is False and batch_first is False and _is_ready(x, lod, weight):
-        return _run_ready(x, lod, weight)  # the checks below would double a small call's time
-    dtype = compute_dtype(x=x, weight=weight)
-    rows, layout, taps = _checked(x, lod, weight, batch_first, dtype)
-    accumulate = _adds(accumulate, out)
+    rows: Any = x
+    taps: Any = weight
+    if not _are_ready(x, weight):
+        dtype = compute_dtype(x=x, weight=weight)
+        rows, taps = clean("x", x, dtype), clean("weight", weight, dtype)
+    layout = _layout(rows, lod, taps, batch_first)
+    if accumulate is not False:
+        accumulate = _adds(accumulate, out)
     if out is not None:
         _check_out("out", out, rows, x=x, weight=weight)
     out = _target(out, rows, layout, accumulate)
-    KERNELS[dtype].row_conv(
+    KERNELS[rows.dtype].row_conv(
         rows, layout, taps, out, add_result=accumulate, threads=get_num_threads()
     )
     return out
@@ -128,10 +128,19 @@ def row_conv_grad(
 
     Both gradients have the same bits on any number of threads, and that for `x` in any batch.
     """
-    dtype = compute_dtype(grad_out=grad_out, x=x, weight=weight)
-    rows, layout, taps = _checked(x, lod, weight, batch_first, dtype)
-    signal = shaped("grad_out", grad_out, dtype, rows.shape, "x.shape")
-    accumulate = _adds(accumulate, out)
+    signal: Any = grad_out
+    rows: Any = x
+    taps: Any = weight
+    if _are_ready(x, weight) and _are_ready(x, grad_out):
+        dtype = rows.dtype
+    else:
+        dtype = compute_dtype(grad_out=grad_out, x=x, weight=weight)
+        rows, taps = clean("x", x, dtype), clean("weight", weight, dtype)
+        signal = clean("grad_out", grad_out, dtype)
+    layout = _layout(rows, lod, taps, batch_first)
+    check_shape("grad_out", signal, rows.shape, "x.shape")
+    if accumulate is not False:
+        accumulate = _adds(accumulate, out)
     out_x = out_weight = None
     if out is not None:
         if not isinstance(out, (tuple, list)):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -126,12 +127,8 @@ class Spec(NamedTuple):
                 yield layer, f"_l{layer}{suffix}"
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """By the keys of `state_dict`."""
-        return {
-            field + suffix: shape
-            for layer, suffix in self.cells()
-            for field, shape in self.cell_shapes(layer).items()
-        }
+        """By the keys of `state_dict`. Shared, and not to be changed."""
+        return _weight_shapes(self)
 
     def integer_dtypes(self) -> dict[str, str]:
         """Of the weights that are quantised, by the keys of `state_dict`."""
@@ -150,6 +147,15 @@ class Spec(NamedTuple):
     def weight_count(self) -> int:
         first, upper = (sum(map(math.prod, self.cell_shapes(layer).values())) for layer in (0, 1))
         return self.directions * (first + (self.num_layers - 1) * upper)
+
+
+@lru_cache(maxsize=64)  # each step of training asks
+def _weight_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
+    return {
+        field + suffix: shape
+        for layer, suffix in spec.cells()
+        for field, shape in spec.cell_shapes(layer).items()
+    }
 
 
 def _number(name: str, value: Any) -> float:

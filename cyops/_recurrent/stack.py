@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import empty, zeros
+from .._arrays import copy_of, empty, zeros
 from .._checks import Array
 from .._kernels import KERNELS
 from .._lod import Indices, Layout
-from .._quantized import Matrix, real_dtype
+from .._quantized import real_dtype
 from .._threads import get_num_threads
 from .kinds import CellWeights, Formula
 
@@ -57,7 +57,7 @@ class Stack:
             )
             for k, cell in enumerate(weights)
         ]
-        self._layers = [(k, tuple(cells[k : k + count])) for k in range(0, len(cells), count)]
+        self._layers = [tuple(cells[k : k + count]) for k in range(0, len(cells), count)]
 
     def forward(
         self,
@@ -72,29 +72,22 @@ class Stack:
 
         `slots` gives each sequence's row in the states, if not its own number.
         """
-        kernels = self._kernels
-        schedule = kernels.Schedule(layout, slots)
+        schedule = self._kernels.Schedule(layout, slots)
         y = self._new_output(x, schedule)
-        target = spare = y  # a one-way layer works in place
-        if self._directions == 2 and len(self._layers) > 1:
-            spare = empty(y.shape, self.dtype)
-            if len(self._layers) % 2 == 0:
-                target, spare = spare, target
-        threads = get_num_threads()
-        for first, cells in self._layers:
-            kernels.run_forward(
-                cells,
-                schedule,
-                x=x,
-                y=target,
-                h=h,
-                c=c,
-                trace=trace,
-                first_cell=first,
-                training=False,
-                threads=threads,
-            )
-            x, target, spare = target, spare, target
+        outputs = [y] * len(self._layers)  # a one-way layer works in place
+        if self._directions == 2 and len(outputs) > 1:
+            outputs[-2::-2] = [empty(y.shape, self.dtype)] * (len(outputs) // 2)
+        self._kernels.run_forward(
+            self._layers,
+            schedule,
+            x=x,
+            outputs=outputs,
+            h=h,
+            c=c,
+            trace=trace,
+            training=False,
+            threads=get_num_threads(),
+        )
         return y
 
     def forward_with_tape(
@@ -102,34 +95,28 @@ class Stack:
     ) -> tuple[Array, Tape]:
         """As `forward`. The tape refers to `x`, which must not change, but not to the results."""
         schedule = self._kernels.Schedule(layout)
-        tape = Tape(schedule, [], [])
-        threads = get_num_threads()
-        for first, cells in self._layers:
-            y = self._new_output(x, schedule)
-            tape.inputs.append(x)
-            tape.records.append(
-                self._kernels.run_forward(
-                    cells,
-                    schedule,
-                    x=x,
-                    y=y,
-                    h=h,
-                    c=c,
-                    trace=None,
-                    first_cell=first,
-                    training=True,
-                    threads=threads,
-                )
-            )
-            x = y
-        return y, tape
+        outputs = [self._new_output(x, schedule) for _ in self._layers]
+        records = self._kernels.run_forward(
+            self._layers,
+            schedule,
+            x=x,
+            outputs=outputs,
+            h=h,
+            c=c,
+            trace=None,
+            training=True,
+            threads=get_num_threads(),
+        )
+        return outputs[-1], Tape(schedule, [x, *outputs[:-1]], records)
 
     def elman_tape(self, inputs: list[Array], layout: Layout, h: Array, trace: Array) -> Tape:
         """The tape of a finished run, from each layer's input, the initial h and the trace."""
         schedule = self._kernels.Schedule(layout)
         records: list[Buffer | None] = [
-            self._kernels.elman_tape(cells, schedule, h=h, trace=trace, first_cell=first)
-            for first, cells in self._layers
+            self._kernels.elman_tape(
+                cells, schedule, h=h, trace=trace, first_cell=layer * len(cells)
+            )
+            for layer, cells in enumerate(self._layers)
         ]
         return Tape(schedule, inputs, records)
 
@@ -151,14 +138,14 @@ class Stack:
         upstream: Array | None = grad_y
         grad_weights: list[CellWeights] = []
         threads = get_num_threads()
-        layers = list(zip(self._layers, tape.inputs, tape.records, strict=True))
-        for (first, cells), x, records in reversed(layers):
+        for layer in reversed(range(len(self._layers))):
+            cells, x, records = self._layers[layer], tape.inputs[layer], tape.records[layer]
+            first = layer * len(cells)
             weights = self.weights[first : first + len(cells)]
             allocate = zeros if tape.schedule.has_padding else empty
             parts = [allocate(x.shape, self.dtype) if need_x or first else None for _ in cells]
             padded = [
-                [self._new_gradient(w, tape.schedule.rows) if need_weights else None for w in cell]
-                for cell in weights
+                self._new_gradients(cell, tape.schedule.rows, need_weights) for cell in weights
             ]
             self._kernels.run_backward(
                 cells,
@@ -187,17 +174,21 @@ class Stack:
         shape = (len(x), self.width) if x.ndim == 2 else (len(x), x.shape[1], self.width)
         return zeros(shape, self.dtype) if schedule.has_padding else empty(shape, self.dtype)
 
-    def _new_gradient(self, weight: Matrix | None, rows: int) -> Array | None:
-        if weight is None:
-            return None
-        if len(weight.shape) == 1:
-            return np.zeros(weight.shape, self.dtype)
-        shape = (weight.shape[0], self._kernels.padded_width(weight.shape[1]))
-        return (empty if rows else zeros)(shape, self.dtype)
+    def _new_gradients(self, cell: CellWeights, rows: int, needed: bool) -> list[Array | None]:
+        gradients: list[Array | None] = []
+        for weight in cell:
+            if weight is None or not needed:
+                gradients.append(None)
+            elif weight.ndim == 1:
+                gradients.append(np.zeros(len(weight), self.dtype))
+            else:
+                shape = (len(weight), self._kernels.padded_width(weight.shape[1]))
+                gradients.append((empty if rows else zeros)(shape, self.dtype))
+        return gradients
 
 
-def _trimmed(padded: Sequence[Any], weights: CellWeights) -> CellWeights:
-    return CellWeights._make(
-        None if weight is None else np.ascontiguousarray(gradient[..., : weight.shape[-1]])
-        for gradient, weight in zip(padded, weights, strict=True)
-    )
+def _trimmed(padded: list[Any], weights: CellWeights) -> CellWeights:
+    for index, weight in enumerate(weights):
+        if weight is not None and padded[index].shape != weight.shape:
+            padded[index] = copy_of(padded[index][:, : weight.shape[1]], weight.dtype)
+    return CellWeights._make(padded)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -81,14 +82,16 @@ def checked_copies(spec: LayerSpec, mapping: Mapping[str, Any]) -> dict[str, Mat
     if spec.num_layers > max(len(mapping), 1):
         raise ValueError(f"the weights must cover {spec.num_layers} layers, got {list(mapping)}")
     shapes = spec.weight_shapes()
-    check_names(shapes, mapping)
-
+    if mapping.keys() != shapes.keys():
+        check_names(shapes, mapping)
     integer_dtypes = spec.integer_dtypes()
 
     def copy(name: str) -> Matrix:
-        if isinstance(mapping[name], Quantized):  # from a file or a pickle
-            return checked(name, mapping[name], integer_dtypes.get(name), shapes[name])
-        array = weight_array(name, mapping[name])
+        array = mapping[name]
+        if isinstance(array, Quantized):  # from a file or a pickle
+            return checked(name, array, integer_dtypes.get(name), shapes[name])
+        if type(array) is not np.ndarray or array.dtype is not spec.dtype:
+            array = weight_array(name, array)
         check_shape(name, array, shapes[name])
         array = copy_of(array, spec.dtype)
         if spec.weight_dtype:
@@ -98,17 +101,20 @@ def checked_copies(spec: LayerSpec, mapping: Mapping[str, Any]) -> dict[str, Mat
     return {name: copy(name) for name in shapes}
 
 
+@lru_cache(maxsize=64)  # each step of training asks
+def _cell_names(spec: Spec) -> list[list[str]]:
+    """For each cell, the name of each field of `CellWeights`."""
+    return [[field + suffix for field in CellWeights._fields] for _, suffix in spec.cells()]
+
+
 def to_cells(spec: Spec, weights: Mapping[str, Any]) -> list[CellWeights]:
-    return [
-        CellWeights._make(weights.get(field + suffix) for field in CellWeights._fields)
-        for _, suffix in spec.cells()
-    ]
+    return [CellWeights._make(map(weights.get, names)) for names in _cell_names(spec)]
 
 
 def name_cells(spec: Spec, cells: Iterable[CellWeights]) -> dict[str, Any]:
     return {
-        field + suffix: array
-        for (_, suffix), cell in zip(spec.cells(), cells, strict=True)
-        for field, array in zip(CellWeights._fields, cell, strict=True)
+        name: array
+        for names, cell in zip(_cell_names(spec), cells, strict=True)
+        for name, array in zip(names, cell, strict=True)
         if array is not None
     }

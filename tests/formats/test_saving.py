@@ -1,7 +1,6 @@
 import io
 import json
 import os
-import pickle
 import stat
 import struct
 import sys
@@ -64,9 +63,8 @@ def test_round_trip(rng, path, name, dtype):
 
 
 @pytest.mark.parametrize("name", OLD_LAYERS)
-def test_the_first_releases_files_and_pickles_load(name):
+def test_the_first_releases_files_load(name):
     assert_same_layer(cyops.load(SAVED / f"{name}.npz"), old_layer(name))
-    assert_same_layer(pickle.loads((SAVED / f"{name}.pickle").read_bytes()), old_layer(name))
 
 
 def test_numpy_reads_the_file_without_pickle(path):

@@ -1,3 +1,5 @@
+import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -118,3 +120,35 @@ def test_step_needs_a_forward_layer(option):
     layer = cyops.GRU(2, 3, **{option: True})
     with pytest.raises(ValueError, match=option):
         layer.step(np.zeros((1, 2)), layer.zero_state(1))
+
+
+def test_a_state_that_was_indexed_by_a_list_is_told_of_take():
+    layer, x = cyops.GRU(4, 4, 2), np.ones((3, 4))
+    with pytest.raises(ValueError, match=r"C-contiguous.*state\.take\(indices, axis=1\)"):
+        layer.step(x, layer.zero_state(3)[:, [2, 2, 0]])
+    assert layer.step(x, layer.zero_state(3).take([2, 2, 0], axis=1)).shape == (3, 4)
+
+
+def test_an_interrupt_at_any_moment_advances_every_layer_or_none():
+    layer, x = cyops.LSTM(4, 4, 3, rng=0), np.ones((2, 4))
+    advanced = layer(x[None])[1]
+    outcomes = set()
+    for moment in range(1000):
+        state, events = layer.zero_state(2), itertools.count()
+
+        def interrupt(*_, events=events, moment=moment):
+            if next(events) == moment:
+                raise KeyboardInterrupt
+            return interrupt
+
+        sys.settrace(interrupt)
+        try:
+            layer.step(x, state)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        outcomes.add(moved := bool(np.any(state)))
+        assert_same_bits(state, advanced if moved else layer.zero_state(2))
+    assert outcomes == {False, True}

@@ -152,3 +152,27 @@ def test_a_lod_cannot_be_made_writable():
     for array in (lod.lengths, lod.offsets):
         with pytest.raises(ValueError, match="WRITEABLE"):
             array.setflags(write=True)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int32, np.uint8, np.longlong])
+@pytest.mark.parametrize("held", AWKWARD)
+def test_lengths_in_any_array(dtype, held):
+    lengths = AWKWARD[held](np.array([3, 0, 200], dtype))
+    for form in (lengths, list(lengths), [3, *lengths[1:]]):
+        assert LoD(form).offsets.tolist() == [0, 3, 3, 203]
+
+
+@pytest.mark.parametrize("hold", [list, tuple, np.array])
+@pytest.mark.parametrize(
+    ("lengths", "error", "message"),
+    [
+        ([6, -1], ValueError, "lod must not hold negative lengths, got -1"),
+        ([2**63 - 1, 2**63 - 1, 7], ValueError, r"lod must sum to less than 2\*\*63"),
+        ([2**64 + 5], ValueError, "lod must hold whole numbers that fit in int64"),
+        ([True] * 5, TypeError, "lod must hold integers"),
+        ([0, 2, 5], ValueError, "got a sum of 7; for offsets use LoD.from_offsets"),
+    ],
+)
+def test_plain_lengths_that_are_wrong_are_explained(hold, lengths, error, message):
+    with pytest.raises(error, match=message):
+        cyops.row_conv(np.ones((5, 2)), hold(lengths), np.ones((1, 2)))

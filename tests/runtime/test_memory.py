@@ -83,3 +83,30 @@ def test_both_dtypes_share_one_pool():
         narrow.vjp(np.ones((200_000, 1)))
         assert peak_growth(lambda: wide.vjp(np.ones((100_000, 1)))) < 10 * 2**20  # of 51 MB
     """)
+
+
+@measures_memory
+def test_a_step_that_runs_out_of_memory_advances_no_layer():
+    run_python(
+        """
+        import resource, numpy as np, cyops
+        cyops.set_num_threads(1)
+        layer = cyops.GRU(1, 256, 2, rng=0)  # the second layer needs the larger workspace
+        x, state = np.ones((128, 1), np.float32), layer.zero_state(128)
+        want = layer(x[:1])[1]
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        failures = 0
+        for spare in range(0, 2**23, 2**15):
+            resource.setrlimit(resource.RLIMIT_AS, (used + spare, resource.RLIM_INFINITY))
+            try:
+                layer.step(x, state)
+                break
+            except MemoryError:
+                failures += 1
+            finally:
+                resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+            assert not state.any()
+        assert failures and (state == want).all()
+    """,
+        MALLOC_MMAP_THRESHOLD_="65536",
+    )

@@ -57,12 +57,15 @@ def assert_same_bits(got, want):
 
 @contextmanager
 def threads(count):
+    """That many, even where they are slower than one."""
     before = cyops.get_num_threads()
     cyops.set_num_threads(count)
+    host.insist_on_threads(True)
     try:
         yield
     finally:
         cyops.set_num_threads(before)
+        host.insist_on_threads(False)
 
 
 def assert_same_on_any_threads(call, may_run_alone=False):

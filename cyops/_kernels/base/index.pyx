@@ -3,7 +3,7 @@
 # Offers: everything.
 # May use: nothing.
 #
-# memory.pyx, results.pyx and team.pyx serve the whole process, so host.pyx compiles them, once.
+# The .pyx files that are not included here serve the whole process: host.pyx compiles them, once.
 
 cimport cython  # no-cython-lint
 from libc.math cimport INFINITY, NAN, sqrt  # no-cython-lint

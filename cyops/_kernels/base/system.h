@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <time.h>
 #if defined(__SSE2__)
 #include <emmintrin.h>
 #endif
@@ -20,6 +21,20 @@ static inline void *allocate_large(size_t size) {
 #endif
     return start;
 }
+
+static inline double seconds_on(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+#define wall_seconds() seconds_on(CLOCK_MONOTONIC)
+#define cpu_seconds() seconds_on(CLOCK_THREAD_CPUTIME_ID) /* of the calling thread */
+
+#ifdef __linux__
+#define current_core() sched_getcpu()
+#else
+#define current_core() (-1) /* unknown */
+#endif
 
 /* Subnormals are a hundred times slower on many CPUs. A thread enters the kernels' own mode (flush
  * them, round to nearest, no traps) and hands back the caller's mode and flags when it leaves. */

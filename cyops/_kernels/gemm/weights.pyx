@@ -3,6 +3,8 @@
 # Packed outputs run block by block, and gate by gate within a block, so all that a unit needs lies
 # together and threads can share a matrix by blocks. The last block is filled out with zeros.
 
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
+
 cdef struct Weights:
     # The caller's (outputs, depth) array; gate g owns `units` rows from gate_rows[g].
     const real* source  # or integers, in C order
@@ -20,7 +22,7 @@ cdef struct Weights:
 cdef Weights describe_weights(matrix, Py_ssize_t units, tuple gate_order):
     """Of a `Quantized`, or an array in C or Fortran order. `gate_order` says where each gate is."""
     cdef Weights weights
-    cdef const real[:, :] source
+    cdef Py_buffer source
     cdef int gate
     memset(&weights, 0, sizeof(Weights))
     weights.gates = len(gate_order)
@@ -33,10 +35,12 @@ cdef Weights describe_weights(matrix, Py_ssize_t units, tuple gate_order):
         weights.source = <real*>view_of(matrix.values).data
         weights.scales = <float*>view_of(matrix.scales).data
     else:
-        source = matrix
-        weights.source = &source[0, 0]
+        PyObject_GetBuffer(matrix, &source, PyBUF_STRIDES)
+        assert source.itemsize == sizeof(real)
+        weights.source = <real*>source.buf
         weights.output_stride = source.strides[0] // <Py_ssize_t>sizeof(real)
         weights.depth_stride = source.strides[1] // <Py_ssize_t>sizeof(real)
+        PyBuffer_Release(&source)
         assert weights.output_stride == 1 or weights.depth_stride == 1 or weights.depth <= 1
     for gate in range(weights.gates):
         weights.gate_rows[gate] = gate_order[gate] * units

@@ -191,7 +191,7 @@ def run_backward(
     job.direction_count = len(cells)
     job.x = rows_of(x)
     cdef Gradients* io
-    cdef int index
+    cdef int index, barrier
     for index in range(job.direction_count):
         weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, peepholes = dweights[index]
         io = &job.directions[index]
@@ -211,7 +211,7 @@ def run_backward(
         io.peepholes = rows_of(peepholes).data
 
     io = &job.directions[0]
-    threads = useful_threads(threads, 2 * job.direction_count * layer_work(io.cell, job.batch))
+    threads = team_size(io.cell, job.batch, job.direction_count, 2, threads)
     job.direction_spaces = min(job.direction_count, threads)
     job.barriers = 1 + threads
     cdef Arena arena = Arena(0)
@@ -224,6 +224,7 @@ def run_backward(
     )
     job.workspaces = workspaces.data
     for index in range(job.direction_spaces):
-        memset(job.workspaces + index * job.direction_size, 0, job.barriers * sizeof(Barrier))
+        for barrier in range(job.barriers):
+            open_barrier(<Barrier*>(job.workspaces + index * job.direction_size) + barrier)
     with nogil:
         run_team(backward_thread, &job, threads)

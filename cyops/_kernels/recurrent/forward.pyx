@@ -181,34 +181,60 @@ cdef void forward_thread(void* given, int thread, int threads) noexcept nogil:
             forward_subbatch(&run)
 
 
-def run_forward(
-    tuple cells, Schedule schedule, *, x, y, h, c, trace, Py_ssize_t first_cell, bint training,
-    int threads,
-):
-    cdef ForwardJob job
-    job.batch = &schedule.batch
-    job.direction_count = len(cells)
-    job.x = rows_of(x)
-    cdef const Cell* cell = &(<PackedCell>cells[0]).cell
-    cdef Buffer tape = new_tape(cell, job.batch, job.direction_count) if training else None
-    if job.batch.rows == 0:
-        return tape
-    cdef int index
-    for index in range(job.direction_count):
-        job.directions[index] = Direction(
-            &(<PackedCell>cells[index]).cell, columns_from(rows_of(y), index * cell.outputs),
-            plane(view_of(h), first_cell + index), plane(view_of(c), first_cell + index),
-            tape_rows(tape, cell, job.batch, index), plane(view_of(trace), first_cell + index),
-        )
+cdef void run_layers(ForwardJob* jobs, Py_ssize_t count, char* workspaces) noexcept nogil:
+    cdef ForwardJob* job
+    cdef Py_ssize_t layer, thread
+    for layer in range(count):
+        job = jobs + layer
+        job.workspaces = workspaces
+        for thread in range(job.threads if job.threads > 1 else 0):
+            open_barrier(<Barrier*>(workspaces + thread * job.workspace_size))
+        run_team(forward_thread, job, job.threads)
 
-    threads = useful_threads(threads, job.direction_count * layer_work(cell, job.batch))
-    cdef Arena arena = Arena(0)
-    forward_space(&arena, cell, job.batch)
-    job.workspace_size = arena.next
-    cdef Buffer workspaces = Buffer(threads * job.workspace_size)
-    job.workspaces = workspaces.data
-    for index in range(threads):
-        memset(job.workspaces + index * job.workspace_size, 0, sizeof(Barrier))
+
+def run_forward(
+    list layers, Schedule schedule, *, x, list outputs, h, c, trace, bint training, int threads
+):
+    cdef const Batch* batch = &schedule.batch
+    cdef Buffer job_memory = Buffer(len(layers) * sizeof(ForwardJob))
+    cdef ForwardJob* job
+    cdef View all_h = view_of(h), all_c = view_of(c), all_traces = view_of(trace)
+    cdef Rows rows = rows_of(x)
+    cdef const Cell* cell
+    cdef Buffer tape
+    cdef Arena arena
+    cdef size_t workspace_bytes = 0
+    cdef Py_ssize_t layer, number = 0
+    cdef int index
+    cdef list tapes = []
+    for layer in range(len(layers)):
+        cells = <tuple>layers[layer]
+        cell = &(<PackedCell>cells[0]).cell
+        tape = new_tape(cell, batch, len(cells)) if training else None
+        tapes.append(tape)
+        if batch.rows == 0:
+            continue
+        job = <ForwardJob*>job_memory.data + layer
+        job.batch = batch
+        job.direction_count = len(cells)
+        job.x = rows
+        rows = rows_of(outputs[layer])
+        for index in range(job.direction_count):
+            job.directions[index] = Direction(
+                &(<PackedCell>cells[index]).cell, columns_from(rows, index * cell.outputs),
+                plane(all_h, number), plane(all_c, number), tape_rows(tape, cell, batch, index),
+                plane(all_traces, number),
+            )
+            number += 1
+        job.threads = team_size(cell, batch, job.direction_count, 1, threads)
+        arena.next = 0
+        forward_space(&arena, cell, batch)
+        job.workspace_size = arena.next
+        workspace_bytes = max(workspace_bytes, job.threads * job.workspace_size)
+
+    cdef Buffer workspaces = Buffer(workspace_bytes)
+    # Nothing can fail or be interrupted from here on, so all the states advance or none does.
+    cdef Py_ssize_t count = len(layers) if batch.rows else 0
     with nogil:
-        run_team(forward_thread, &job, threads)
-    return tape
+        run_layers(<ForwardJob*>job_memory.data, count, workspaces.data)
+    return tapes

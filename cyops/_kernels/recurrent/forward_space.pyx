@@ -16,6 +16,7 @@ cdef struct ForwardJob:
     int direction_count
     Direction directions[2]
     Rows x
+    int threads
     char* workspaces
     size_t workspace_size
 

@@ -87,6 +87,15 @@ cpdef Assignment assign(Workload work, int thread, int threads) noexcept nogil:
     return part
 
 
+cdef int team_size(
+    const Cell* cell, const Batch* batch, int directions, int products, int threads
+) noexcept nogil:
+    """The threads that will have work, if each weight takes part in that many `products`."""
+    threads = useful_threads(threads, products * directions * layer_work(cell, batch))
+    cdef Assignment part = assign(workload_of(cell, batch, directions), 0, threads)
+    return min(threads, directions * part.groups * part.members)
+
+
 cdef inline Range own_blocks(const Assignment* part, Py_ssize_t units) noexcept nogil:
     return share(ceil_div(units, LANES), part.member, part.members)
 
