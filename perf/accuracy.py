@@ -18,7 +18,6 @@ import numpy as np
 import onnx
 import onnxruntime  # type: ignore[import-untyped]
 import torch
-from onnxruntime.quantization import QuantType  # type: ignore[import-untyped]
 
 import cyops
 from perf import published
@@ -170,9 +169,9 @@ def onnx_runtime_int8(layer: Layer) -> Iterator[Built]:
     zeros = np.zeros((1, 1, layer.config["hidden_size"]), np.float32)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    for kind, *flags in product((QuantType.QInt8, QuantType.QUInt8), *[(False, True)] * 2):
+    for flags in product((False, True), repeat=2):  # weight_type has no effect on an LSTM
         chosen = dict(zip(("per_channel", "reduce_range"), flags, strict=True))
-        files = [onnx_runtime.quantised(level, weight_type=kind, **chosen) for level in levels]
+        files = [onnx_runtime.quantised(level, **chosen) for level in levels]
         sessions = [onnxruntime.InferenceSession(file, options) for file in files]
 
         def run(x: np.ndarray, state: Any, sessions: Any = sessions) -> tuple[np.ndarray, Any]:
@@ -184,7 +183,7 @@ def onnx_runtime_int8(layer: Layer) -> Iterator[Built]:
                 x, final = y[:, 0], [*final, pair]
             return x[:, 0], final
 
-        setting = ", ".join([kind.name, *filter(chosen.get, chosen)])
+        setting = ", ".join(filter(chosen.get, chosen)) or "default"
         yield Built(setting, run, sum(map(len, files)))
 
 

@@ -142,11 +142,11 @@ def test_same_bits_however_the_input_is_held(rng, dtype, hold):
     assert_same_bits(layer(hold(x), [3, 2], map_state(hold, state)), layer(x, [3, 2], state))
 
 
-@every_wiring
+@pytest.mark.parametrize("name", ["lstm", "lstm-activations", "gru", "gru-activations", "rnn"])
 @both_dtypes
 def test_same_bits_on_any_threads(rng, name, dtype):
-    layer = narrow(name, dtype, 30, 270)
-    for batch, longest in [(1, 50), (3, 20), (150, 3)]:
+    layer = narrow(name, dtype, 30, 400)
+    for batch, longest in [(1, 80), (3, 30), (150, 3)]:
         lengths = rng.integers(longest // 2, longest, batch)
         x, state = random_input(rng, layer, lengths)
         assert_same_on_any_threads(lambda: layer(x, lengths, state))  # noqa: B023
