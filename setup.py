@@ -17,12 +17,19 @@ INSTRUCTION_SETS: dict[str, list[str]] = {
     "baseline": [],
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq"],
+    "dotprod": ["-march=armv8.2-a+dotprod"],
 }
 
 # The compiler is asked, not the machine: it may cross-compile, or target two CPUs as on macOS.
 AVX_PROBE = """
 #if !defined(__x86_64__) || defined(VECTOR_BYTES)
 #error "AVX does not apply: building the baseline kernels only"
+#endif
+int main(void) {}
+"""
+DOTPROD_PROBE = """
+#if !defined(__aarch64__) || !defined(__linux__) || defined(VECTOR_BYTES)
+#error "Arm's dot products do not apply: building without their kernels"
 #endif
 int main(void) {}
 """
@@ -89,6 +96,10 @@ class BuildKernels(build_ext):
             self.compiler.define_macro("AVX_VARIANTS")
         else:
             self.extensions = [module for module in self.extensions if ".avx" not in module.name]
+        if self.can_build(DOTPROD_PROBE, []):
+            self.compiler.define_macro("DOTPROD_VARIANT")
+        else:
+            self.extensions = [module for module in self.extensions if "dotprod" not in module.name]
         if self.can_build(OPENMP_PROBE, ["-fopenmp"]):
             for module in self.extensions:
                 module.extra_compile_args.append("-fopenmp")
@@ -107,5 +118,6 @@ setup(
         extension(f"{isa}_float{bits}", kernels, [*flags, f"-DREAL_BITS={bits}"])
         for isa, flags in INSTRUCTION_SETS.items()
         for bits in (32, 64)
+        if (isa, bits) != ("dotprod", 64)  # it changes only int8 products, which float64 lacks
     ],
 )

@@ -38,5 +38,6 @@ if ISA not in AVAILABLE_ISAS:
     )
 
 FLOAT32 = cast("Kernels", import_module(f".{ISA}_float32", __name__))
-FLOAT64 = cast("Kernels", import_module(f".{ISA}_float64", __name__))
+_FLOAT64_ISA = "baseline" if ISA == "dotprod" else ISA  # which changes only int8 products
+FLOAT64 = cast("Kernels", import_module(f".{_FLOAT64_ISA}_float64", __name__))
 KERNELS: dict[np.dtype, "Kernels"] = {np.dtype(np.float32): FLOAT32, np.dtype(np.float64): FLOAT64}

@@ -34,6 +34,13 @@ static int cpu_has(unsigned extended_features, unsigned registers) {
 #define HAS_AVX512 0
 #endif
 
+#ifdef DOTPROD_VARIANT /* setup.py has built it. A CPU with sdot has all of Armv8.2 */
+#include <sys/auxv.h>
+#define HAS_DOTPROD ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0)
+#else
+#define HAS_DOTPROD 0
+#endif
+
 #ifdef _OPENMP
 #include <omp.h>
 #define HAS_OPENMP 1
