@@ -101,6 +101,18 @@ def quantize(matrix: Array, dtype: str) -> Quantized:
     return Quantized(np.rint(unit * steps[:, None]).astype(dtype), peaks / steps)
 
 
+def requantize(name: str, steps: Array, scales: Array, dtype: str) -> Quantized:
+    """`steps * scales[:, None]`, for whole `steps`. Rows within the limits stay exact."""
+    with np.errstate(over="ignore"):
+        reals = steps * scales[:, None]
+    check_finite(name, reals)
+    matrix = quantize(reals, dtype)
+    fits = np.abs(steps).max(axis=1) <= np.iinfo(dtype).max
+    fits &= _load(steps, dtype) <= _LARGEST_LOAD[dtype]
+    matrix.values[fits], matrix.scales[fits] = steps[fits], scales[fits]
+    return matrix
+
+
 def checked(name: str, matrix: Quantized, dtype: str | None, shape: tuple[int, ...]) -> Quantized:
     """`matrix` as the kernels need it, once it is seen to keep to the limits."""
     if dtype is None or matrix.values.dtype.name != dtype:

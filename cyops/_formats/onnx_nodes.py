@@ -15,15 +15,20 @@ from .onnx_file import ModelFile
 from .onnx_graph import Node, Value, read_nodes
 from .onnx_layout import convert
 from .onnx_origins import Origin, Origins
+from .onnx_quantized import SCALING_ROLES, convert_quantized
 
 LayerT = TypeVar("LayerT")
 
 _COMMON_ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h")
+_LSTM_ROLES = (*_COMMON_ROLES, "initial_c", "P")
+_CONSTANT_ROLES = ("W", "R", "B", "P", *SCALING_ROLES)
+_QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 # For each operator that becomes a layer: the layer's kind, and the role of each input.
 _OPERATORS = {
-    "LSTM": ("LSTM", (*_COMMON_ROLES, "initial_c", "P")),
+    "LSTM": ("LSTM", _LSTM_ROLES),
     "GRU": ("GRU", _COMMON_ROLES),
     "RNN": ("RNN", _COMMON_ROLES),
+    _QUANTIZED_LSTM: ("LSTM", (*_LSTM_ROLES, *SCALING_ROLES)),
 }
 _KINDS = ("LSTM", "GRU", "RNN")
 
@@ -45,17 +50,17 @@ def _may_hide_a_recurrence(node: Node, nodes: Sequence[Node]) -> bool:
 def _inputs_by_role(node: Node) -> tuple[str, dict[str, Value]]:
     """And first the layer's kind."""
     if node.operator not in _OPERATORS:
-        what = "quantised" if "Quant" in node.operator else "not a standard operator"
-        raise ValueError(f"it must be ONNX's LSTM, GRU or RNN, got {node.operator}: {what}")
+        raise ValueError(
+            f"it must be one of {', '.join(_OPERATORS)}, "
+            f"got {node.operator}: not a standard operator"
+        )
     kind, roles = _OPERATORS[node.operator]
     if any(node.inputs[len(roles) :]):
         raise ValueError(f"it must have at most {len(roles)} inputs, got {len(node.inputs)}")
     return kind, {role: value for role, value in zip(roles, node.inputs, strict=False) if value}
 
 
-def _weight(role: str, value: Value | None, constants: Constants) -> Array | None:
-    if value is None:
-        return None
+def _weight(role: str, value: Value, constants: Constants) -> Array:
     if value.is_quantised:
         raise ValueError(f"{role} must be floating point, got the quantised {value.name!r}")
     if not value.is_constant:
@@ -128,11 +133,20 @@ def read_layers(path: str, build: Callable[[str, Parts], LayerT]) -> dict[str, L
         subject = f"node {name!r} of {path}"
         with _blaming(subject):
             kind, inputs = _inputs_by_role(node)
-            W, R, B, P = (_weight(role, inputs.get(role), constants) for role in "WRBP")
+            arrays = {
+                role: _weight(role, value, constants)
+                for role, value in inputs.items()
+                if role in _CONSTANT_ROLES
+            }
             notes = _left_to_the_call(node, kind, inputs, origins)
             warnings += [f"{subject}: {note}" for note in notes]
             attributes = {key: node.attribute(key) for key in node.attributes}
-            layers[name] = build(kind, convert(kind, W, R, B, P, attributes))
+            if node.operator == _QUANTIZED_LSTM:
+                parts = convert_quantized(arrays, attributes)
+            else:
+                W, R, B, P = map(arrays.get, "WRBP")
+                parts = convert(kind, W, R, B, P, attributes)
+            layers[name] = build(kind, parts)
     for message in warnings:
         warn(message)
     return layers

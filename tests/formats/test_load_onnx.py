@@ -140,7 +140,7 @@ def test_a_constant_initial_state_must_be_zero(load, weights, form):
         (make_node("DequantizeLinear", ["bytes", "scale"], ["W"]), "W .* quantised"),
         (make_node("Identity", ["X"], ["W"]), "W must be a constant"),
         (make_node("RandomNormal", [], ["W"], shape=[1, 18, 4]), "W must be a constant"),
-        (make_node("DynamicQuantizeLSTM", ["X"], ["W"], domain="com.microsoft"), "LSTM: quantised"),
+        (make_node("DynamicQuantizeLSTM", ["X"], ["W"], domain="com.microsoft"), "got no W"),
         (make_node("GRU", ["X"], ["W"], domain="other"), "other.GRU: not a standard"),
     ],
 )
