@@ -144,6 +144,25 @@ class Kernels(Protocol):
         grad: Array | None,  # written
         threads: int,
     ) -> None: ...
+    def padded_ctc_loss(
+        self,
+        scores: Array,  # (steps, sequences, classes); only the last axis need be contiguous
+        batch: tuple[Indices, Indices, Indices, int],  # lengths, labels, label offsets, blank
+        *,
+        loss: Array,  # written; NaN where it is not finite, not exact, or a label is the blank
+        posteriors: Array | None,  # steps * (sequences + labels) zeros: subtracted from
+        threads: int,
+    ) -> None: ...
+    def padded_ctc_grad(
+        self,
+        scores: Array,
+        batch: tuple[Indices, Indices, Indices, int],
+        *,
+        posteriors: Array,
+        scales: Array,  # the gradient of each loss
+        grad: Array,  # written: (exp(scores) - posterior) * scale, and zero in the padding
+        threads: int,
+    ) -> None: ...
     def ctc_best_classes(self, logits: Array, best: Indices, *, threads: int) -> None: ...
 
     # For the tests and the benchmark.

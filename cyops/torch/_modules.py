@@ -1,62 +1,18 @@
 """torch.nn's recurrent modules with another `forward`, which raises the same types of error."""
 
+import warnings
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .._checks import whole_numbers
-from .._lod import Layout, layout_of
-from .._recurrent.kinds import Formula
-from .._recurrent.spec import make_spec
-from ._recurrence import Plan, run
+from ._recurrence import MODES, RECURRENCE
 from ._tensors import checked
+from ._tracing import Leaf, needs_standard_operators, run_standard
 
-
-class _Architecture(NamedTuple):
-    formulas: Sequence[Formula]
-    fields: Sequence[str]
-    weight_shapes: dict[str, tuple[int, ...]]
-    state_sizes: Sequence[int]
-
-
-@lru_cache(maxsize=256)
-def _architecture(
-    mode: str, inputs: int, units: int, layers: int, both_ways: bool, bias: bool, projection: int
-) -> _Architecture:
-    kind, _, nonlinearity = mode.partition("_")  # "LSTM", "GRU", "RNN_TANH" or "RNN_RELU"
-    options: dict[str, Any] = {"nonlinearity": nonlinearity} if nonlinearity else {}
-    if projection:
-        options["proj_size"] = projection
-    spec = make_spec(
-        kind, inputs, units, layers, bidirectional=bool(both_ways), bias=bias, **options
-    )
-    fields = list(spec.cell_shapes(0))
-    return _Architecture(spec.formulas(), fields, spec.weight_shapes(), spec.state_sizes)
-
-
-def _packed_layout(packed: PackedSequence) -> Layout:
-    """In the caller's order, so states need no sorting. Checked, as anyone can build one."""
-    sizes = whole_numbers("input.batch_sizes", packed.batch_sizes.numpy())
-    counts, rows = sizes.tolist(), len(packed.data)
-    if sizes.ndim != 1 or not counts or counts[-1] < 0 or counts != sorted(counts, reverse=True):
-        raise RuntimeError(f"input.batch_sizes must be counts that never increase, got {sizes}")
-    if sum(counts) != rows:
-        raise RuntimeError(f"input.batch_sizes must sum to the {rows} rows, got {sum(counts)}")
-    positions = np.arange(counts[0], dtype=np.int64)
-    if packed.unsorted_indices is not None:
-        order = whole_numbers("input.unsorted_indices", packed.unsorted_indices)
-        if order.ndim != 1 or not np.array_equal(np.sort(order), positions):
-            raise RuntimeError(
-                f"input.unsorted_indices must be an order of {counts[0]} sequences, got {order}"
-            )
-        positions = order
-    lengths = (-sizes).searchsorted(-positions)
-    return Layout(lengths, positions, 0, False, sizes.cumsum() - sizes)
+_GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 
 
 def _like(name: str, value: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
@@ -68,107 +24,136 @@ def _like(name: str, value: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> 
     return tensor
 
 
-def _input_and_weights(
-    module: torch.nn.RNNBase, shapes: dict[str, tuple[int, ...]], x: Any, packed: bool
-) -> tuple[Tensor, list[Tensor]]:
-    # Read each attribute once: a parametrization computes it, and functional_call replaces it.
-    weights = [getattr(module, name) for name in shapes]
-    dtype = checked("weight_ih_l0", weights[0]).dtype
+def _checked_input(x: Any, dtype: torch.dtype, features: int, packed: bool) -> Tensor:
     if isinstance(x, Tensor) and x.dtype != dtype:
         if not (x.is_floating_point() and torch.is_autocast_enabled("cpu")):
             raise ValueError(f"input must have the weights' dtype, {dtype}, got {x.dtype}")
+        if x.dtype == torch.float64:
+            message = f"cyops.torch narrows float64 input to the weights' {dtype} under autocast"
+            warnings.warn(message, stacklevel=2)
         x = x.to(dtype)
     x = checked("input", x)
-    if packed and x.ndim != 2:
-        raise RuntimeError(f"packed input must be 2-D, got shape {tuple(x.shape)}")
-    if x.ndim not in (2, 3):
-        raise ValueError(f"input must be 2-D or 3-D, got shape {tuple(x.shape)}")
-    if x.shape[-1] != module.input_size:
-        raise RuntimeError(
-            f"input must have input_size = {module.input_size} features, got {x.shape[-1]}"
-        )
-    pairs = zip(shapes.items(), weights, strict=True)
-    return x, [_like(name, weight, dtype, shape) for (name, shape), weight in pairs]
+    shape = x.shape
+    if packed and len(shape) != 2:
+        raise RuntimeError(f"packed input must be 2-D, got shape {tuple(shape)}")
+    if len(shape) not in (2, 3):
+        raise ValueError(f"input must be 2-D or 3-D, got shape {tuple(shape)}")
+    if shape[-1] != features:
+        raise RuntimeError(f"input must have input_size = {features} features, got {shape[-1]}")
+    return x
 
 
-def _initial_state(
-    hx: Any, dtype: torch.dtype, shape: tuple[int, ...], sizes: Sequence[int]
-) -> list[Tensor | None]:
-    """h and c. `shape` is theirs up to the last axis."""
-    if hx is None:
-        return [None, None]
-    if len(sizes) == 1:
-        return [_like("hx", hx, dtype, (*shape, sizes[0])), None]
-    if not isinstance(hx, (Sequence, Tensor)):
+def _checked_weights(
+    module: torch.nn.RNNBase, weights: list[Any], dtype: torch.dtype, directions: int
+) -> list[Tensor]:
+    units, outputs = module.hidden_size, module.proj_size or module.hidden_size
+    rows = _GATES[module.mode] * units
+    rest: list[tuple[int, ...]] = [(rows, outputs)]
+    if module.bias:
+        rest += [(rows,), (rows,)]
+    if module.proj_size:
+        rest += [(outputs, units)]
+    shapes = [(rows, module.input_size), *rest] * directions
+    shapes += [(rows, directions * outputs), *rest] * (directions * (module.num_layers - 1))
+    named = zip(module._flat_weights_names, weights, shapes, strict=True)
+    return [_like(name, weight, dtype, shape) for name, weight, shape in named]
+
+
+def _checked_state(
+    module: torch.nn.RNNBase, hx: Any, dtype: torch.dtype, cells: int, batch: Any
+) -> list[Tensor]:
+    """h, and c for an LSTM. `batch` is () if they lack that axis, or None if any size will do."""
+    if module.mode != "LSTM":
+        parts = [("hx", hx, module.hidden_size)]
+    elif not isinstance(hx, (tuple, Sequence, Tensor)):
         raise TypeError(f"hx must be a pair (h, c), got {type(hx).__name__}")
-    if len(hx) != 2:
+    elif len(hx) != 2:
         raise RuntimeError(f"hx must be a pair (h, c), got {len(hx)} items")
-    return [_like(f"hx[{i}]", hx[i], dtype, (*shape, size)) for i, size in enumerate(sizes)]
+    else:
+        outputs = module.proj_size or module.hidden_size
+        parts = [("hx[0]", hx[0], outputs), ("hx[1]", hx[1], module.hidden_size)]
+    if batch is None:
+        name, h, _ = parts[0]
+        if checked(name, h).ndim != 3:
+            raise RuntimeError(f"{name} must be 3-D for packed input, got shape {tuple(h.shape)}")
+        batch = (h.shape[1],)
+    state = [_like(name, part, dtype, (cells, *batch, size)) for name, part, size in parts]
+    return state if batch else [part.unsqueeze(1) for part in state]
 
 
 def _run_with_dropout(
-    plan: Plan, rate: float, x: Tensor, state: list[Tensor | None], weights: list[Tensor]
-) -> list[Any]:
+    module: torch.nn.RNNBase,
+    x: Tensor,
+    state: list[Tensor],
+    weights: list[Tensor],
+    indices: list[Any],
+    options: list[int],
+) -> list[Tensor]:
     """A node for each layer, with PyTorch's own dropout between them."""
-    directions, fields = len(plan.formulas), len(plan.fields)
+    directions, count = 2 if module.bidirectional else 1, len(weights) // module.num_layers
     finals = []
-    for first in range(0, len(weights) // fields, directions):
-        last = first + directions
-        if first:
-            x = torch.dropout(x, rate, True)
-        own_state = [None if part is None else part[first:last] for part in state]
-        x, *final = run(plan, x, *own_state, *weights[first * fields : last * fields])
+    for layer in range(module.num_layers):
+        if layer:
+            x = torch.dropout(x, module.dropout, True)
+        own_state = [part[layer * directions : (layer + 1) * directions] for part in state]
+        own_weights = weights[layer * count : (layer + 1) * count]
+        x, *final = RECURRENCE.run([x, *own_state, *own_weights], indices, options)
         finals.append(final)
-    return [x, *(None if p[0] is None else torch.cat(p) for p in zip(*finals, strict=True))]
+    return [x, *[torch.cat(parts) for parts in zip(*finals, strict=True)]]
 
 
-@torch.compiler.disable
-def _forward(module: torch.nn.RNNBase, sequences: Any, hx: Any) -> tuple[Any, Any]:
-    formulas, fields, shapes, sizes = _architecture(
-        module.mode, module.input_size, module.hidden_size, module.num_layers,
-        module.bidirectional, module.bias, module.proj_size,
-    )  # fmt: skip
-    packed = isinstance(sequences, PackedSequence)
-    x, weights = _input_and_weights(module, shapes, sequences.data if packed else sequences, packed)
-    dropout = module.training and module.dropout > 0 and module.num_layers > 1
-    unbatched = x.ndim == 2 and not packed
-    # PyTorch draws its masks time first. Doing so too makes a seed give the same ones.
-    transposed = dropout and module.batch_first and x.ndim == 3
-    if transposed:
-        x = x.transpose(0, 1)
-    if packed:
-        layout = _packed_layout(sequences)
-    else:
-        layout = layout_of(x.shape, None, module.batch_first and not transposed)
-
-    cells = module.num_layers * len(formulas)
-    state_shape = (cells,) if unbatched else (cells, len(layout.lengths))
-    state = _initial_state(hx, x.dtype, state_shape, sizes)
-    if unbatched:
-        state = [None if part is None else part.unsqueeze(1) for part in state]
-    plan = Plan(formulas, fields, layout, sizes)
-    if dropout:
-        y, h, c = _run_with_dropout(plan, module.dropout, x, state, weights)
-    else:
-        y, h, c = run(plan, x, *state, *weights)
-
-    if packed:
-        y = sequences._replace(data=y)
-    elif transposed:
-        y = y.transpose(0, 1)
-    elif unbatched:
-        h, c = h.squeeze(1), None if c is None else c.squeeze(1)
-    return y, h if c is None else (h, c)
-
-
-class _OnKernels(torch.nn.RNNBase):
+class _OnKernels(Leaf, torch.nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
-            return super().forward(input, hx)  # an exported graph holds PyTorch's own operator
-        return _forward(self, input, hx)
+        if torch.compiler.is_dynamo_compiling():
+            return self._forward(input, hx)
+        return self._forward_eagerly(input, hx)
 
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise RuntimeError("cyops.torch cannot be scripted; use torch.export or torch.jit.trace")
+    def _forward(self, sequences: Any, hx: Any) -> tuple[Any, Any]:
+        parameters = self._parameters
+        if needs_standard_operators((sequences, hx, *parameters.values())):
+            return run_standard(self.mode.partition("_")[0], super().forward, sequences, hx)
+        # Read each weight once: a parametrization computes it, and functional_call replaces it.
+        weights = [getattr(self, name) for name in self._flat_weights_names]
+        dtype = checked("weight_ih_l0", weights[0]).dtype
+        packed = isinstance(sequences, PackedSequence)
+        x = _checked_input(sequences.data if packed else sequences, dtype, self.input_size, packed)
+        directions = 2 if self.bidirectional else 1
+        weights = _checked_weights(self, weights, dtype, directions)
+
+        padded = x.ndim == 3
+        batch_first = padded and self.batch_first
+        state = []
+        if hx is not None:
+            batch = (x.shape[0 if batch_first else 1],) if padded else None if packed else ()
+            state = _checked_state(self, hx, dtype, self.num_layers * directions, batch)
+        dropout = self.training and self.dropout > 0 and self.num_layers > 1
+        # PyTorch draws its masks time first. Doing so too makes a seed give the same ones.
+        transposed = dropout and batch_first
+        if transposed:
+            x, batch_first = x.transpose(0, 1), False
+
+        indices = [sequences.batch_sizes, sequences.unsorted_indices] if packed else []
+        options = [  # as in `Options`
+            MODES.index(self.mode), directions, 1 if self.bias else 0, 1 if self.proj_size else 0,
+            1 if batch_first else 0, len(state),
+        ]  # fmt: skip
+        y: Any
+        if dropout:
+            y, *final = _run_with_dropout(self, x, state, weights, indices, options)
+        else:
+            y, *final = RECURRENCE.run([x, *state, *weights], indices, options)
+
+        if packed:
+            y = PackedSequence(y, *sequences[1:])
+        elif transposed:
+            y = y.transpose(0, 1)
+        elif not padded:
+            final = [part.squeeze(1) for part in final]
+        return y, final[0] if len(final) == 1 else tuple(final)
+
+    # Dynamo gives up on recurrent modules unless allow_rnn is set, but would go on to compile
+    # each function that they call.
+    _forward_eagerly = torch.compiler.disable(_forward)
 
 
 class LSTM(_OnKernels, torch.nn.LSTM):

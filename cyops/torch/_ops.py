@@ -1,65 +1,122 @@
-"""Row convolution and the CTC loss as nodes of PyTorch's graph."""
+"""Row convolution and the CTC loss on ragged tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from .._lod import LoDLike, as_lod, ragged_lod
+from .._arrays import empty
+from .._checks import Array, flag, integer
+from .._lod import LoD, LoDLike, ragged_lod
 from .._ops import ctc
 from .._ops import row_conv as convolution
-from ._tensors import as_array, as_gradients, checked
+from . import _standard
+from ._operator import Call, Operator
+from ._tensors import as_array, checked
+from ._tracing import fx_tracer, needs_standard_operators, refuse_scripting, run_standard
 
 
-class _RowConv(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, lod: LoDLike, batch_first: bool) -> Tensor:
-        ctx.lod = None if lod is None else as_lod(lod)  # the caller may reuse its lengths
-        ctx.batch_first = batch_first
-        ctx.save_for_backward(x, weight)
-        y = convolution.row_conv(as_array(x), ctx.lod, as_array(weight), batch_first=batch_first)
-        return torch.from_numpy(y)
+def _fx_node(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The call as one node of a `torch.fx` graph, or None if that is not tracing it."""
+    tracer = None if torch.compiler.is_dynamo_compiling() else fx_tracer(arguments)
+    if tracer is None:
+        return None
+    arrays = [item.lengths if isinstance(item, LoD) else item for item in arguments]
+    plain = tuple(item.tolist() if isinstance(item, np.ndarray) else item for item in arrays)
+    return tracer.create_proxy("call_function", function, plain, options)
 
-    @staticmethod
-    @torch.compiler.disable
-    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        gradients = convolution.row_conv_grad(
-            as_array(grad_y), as_array(x), ctx.lod, as_array(weight), batch_first=ctx.batch_first
+
+class _RowConv(Operator):
+    """Of x and weight; lod; batch_first."""
+
+    def forward(self, call: Call, training: bool) -> list[Array]:
+        x, weight = map(as_array, call.inputs)
+        y = convolution.row_conv(x, call.indices[0], weight, batch_first=bool(call.options[0]))
+        return [y, np.empty(0, x.dtype)] if training else [y]
+
+    def backward(
+        self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
+    ) -> Sequence[Any]:
+        x, weight = map(as_array, call.inputs)
+        return convolution.row_conv_grad(
+            as_array(upstream[0]), x, call.indices[0], weight, batch_first=bool(call.options[0])
         )
-        return *as_gradients(gradients, grad_y, x, weight), None, None
+
+    def fake(self, call: Call, training: bool) -> list[Tensor]:
+        x = call.inputs[0]
+        return [x.new_empty(x.shape), x.new_empty(0)] if training else [x.new_empty(x.shape)]
+
+    def standard(self, call: Call) -> Sequence[Tensor]:
+        x, weight = call.inputs
+        return [_standard.row_conv(x, call.indices[0], weight, bool(call.options[0]))]
 
 
-@torch.compiler.disable
+_ROW_CONV = _RowConv("row_conv")
+
+
 def row_conv(x: Tensor, lod: LoDLike, weight: Tensor, *, batch_first: bool = False) -> Tensor:
     """`cyops.row_conv` on tensors, differentiable in `x` and `weight`."""
-    return _RowConv.apply(checked("x", x), checked("weight", weight), lod, batch_first)
+    node = _fx_node(row_conv, (x, lod, weight), {"batch_first": batch_first})
+    if node is not None:
+        return node
+    if isinstance(x, PackedSequence):
+        raise TypeError(
+            "x must be a tensor, got a PackedSequence, whose data is in time order and not "
+            "ragged; use pad_packed_sequence"
+        )
+    x, weight = checked("x", x), checked("weight", weight)
+    if x.dtype != weight.dtype:
+        x, weight = x.double(), weight.double()
+    if x.ndim not in (2, 3) or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"x must be (rows, features) or (steps, batch, features), and weight must have shape "
+            f"(context, features), got {tuple(x.shape)} and {tuple(weight.shape)}"
+        )
+    call = [x, weight], [lod], [1 if flag("batch_first", batch_first) else 0]
+    if needs_standard_operators((x, weight, lod)):
+        return run_standard("row_conv", _ROW_CONV.standard, Call(*call))[0]
+    return _ROW_CONV.run(*call)[0]
 
 
-class _CTCLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, batch: tuple[Any, ...], options: dict[str, Any], training: bool
-    ) -> Tensor:
-        rows = as_array(logits)
-        if not training:
-            return torch.from_numpy(ctc.ctc_loss(rows, *batch, **options))
-        loss, gradient = ctc.ctc_loss_and_grad(rows, *batch, **options)
-        ctx.lengths = ragged_lod(batch[0], len(rows)).lengths
-        ctx.save_for_backward(logits, torch.from_numpy(gradient))
-        return torch.from_numpy(loss)
+class _RaggedCTC(Operator):
+    """Of logits; lod, labels and label_lod; blank and zero_infinity. The memo is the gradient."""
 
-    @staticmethod
-    @torch.compiler.disable
-    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        logits, gradient = ctx.saved_tensors
-        scales = torch.from_numpy(as_array(grad_loss).repeat(ctx.lengths))
-        scaled = as_array(gradient * scales[:, None])
-        return *as_gradients([scaled], grad_loss, logits), None, None, None
+    def forward(self, call: Call, training: bool) -> list[Array]:
+        logits, (blank, zero_infinity) = as_array(call.inputs[0]), call.options
+        options: dict[str, Any] = {"blank": blank, "zero_infinity": zero_infinity}
+        if training:
+            return [*ctc.ctc_loss_and_grad(logits, *call.indices, **options)]
+        return [ctc.ctc_loss(logits, *call.indices, **options)]
+
+    def backward(
+        self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
+    ) -> Sequence[Any]:
+        scales = as_array(upstream[0]).repeat(ragged_lod(call.indices[0], len(memo)).lengths)
+        with np.errstate(all="ignore"):
+            return [
+                np.multiply(
+                    as_array(memo), scales[:, None], out=empty(tuple(memo.shape), scales.dtype)
+                )
+            ]
+
+    def fake(self, call: Call, training: bool) -> list[Tensor]:
+        logits, lod = call.inputs[0], call.indices[0]
+        loss = logits.new_empty(1 if lod is None else lod.numel())
+        return [loss, logits.new_empty(logits.shape)] if training else [loss]
+
+    def standard(self, call: Call) -> Sequence[Tensor]:
+        (lod, labels, label_lod), (blank, zero_infinity) = call.indices, call.options
+        logits = call.inputs[0]
+        return [_standard.ctc_loss(logits, lod, labels, label_lod, blank, bool(zero_infinity))]
 
 
-@torch.compiler.disable
+_RAGGED_CTC = _RaggedCTC("ctc_loss")
+
+
 def ctc_loss(
     logits: Tensor,
     lod: LoDLike,
@@ -70,7 +127,29 @@ def ctc_loss(
     zero_infinity: bool = False,
 ) -> Tensor:
     """`cyops.ctc_loss` on tensors: a loss for each sequence, differentiable in `logits`."""
+    indices = [lod, labels, label_lod]
+    node = _fx_node(ctc_loss, (logits, *indices), {"blank": blank, "zero_infinity": zero_infinity})
+    if node is not None:
+        return node
+    if isinstance(logits, PackedSequence):
+        raise TypeError(
+            "logits must be a tensor, got a PackedSequence, whose data is in time order and not "
+            "ragged; use pad_packed_sequence and cyops.torch.CTCLoss"
+        )
     logits = checked("logits", logits)
-    options = {"blank": blank, "zero_infinity": zero_infinity}
-    training = torch.is_grad_enabled() and logits.requires_grad
-    return _CTCLoss.apply(logits, (lod, labels, label_lod), options, training)
+    if logits.ndim != 2:
+        raise ValueError(
+            f"logits must be 2-D, (rows, classes), got shape {tuple(logits.shape)}; "
+            f"cyops.torch.CTCLoss takes padded input"
+        )
+    blank, classes = integer("blank", blank), logits.shape[1]
+    if not -classes <= blank < classes:
+        raise ValueError(f"blank must be one of the {classes} classes of logits, got {blank}")
+    call = [logits], indices, [blank, 1 if flag("zero_infinity", zero_infinity) else 0]
+    if needs_standard_operators((logits, indices)):
+        return run_standard("ctc_loss", _RAGGED_CTC.standard, Call(*call))[0]
+    return _RAGGED_CTC.run(*call)[0]
+
+
+for _function in (row_conv, ctc_loss):
+    vars(_function)["__prepare_scriptable__"] = refuse_scripting

@@ -1,6 +1,7 @@
-"""A stack of recurrent layers as one node of PyTorch's graph."""
+"""A stack of recurrent layers as one operator."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -8,39 +9,105 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._checks import Array
-from .._lod import Layout
+from .._checks import Array, whole_numbers
+from .._lod import Layout, layout_of
 from .._recurrent.kinds import CellWeights, Formula
+from .._recurrent.spec import make_spec
 from .._recurrent.stack import Stack, Tape
-from ._tensors import as_array, as_gradients, as_tensors
+from ._operator import Call, Operator
+from ._tensors import DTYPES, as_array, as_tensor, view
+
+MODES = ("LSTM", "GRU", "RNN_TANH", "RNN_RELU")
 
 
-class Plan(NamedTuple):
-    """All that a call depends on besides its tensors."""
+class Options(NamedTuple):
+    """Of a call whose inputs are x, the given parts of the state, and the weights.
 
-    formulas: Sequence[Formula]
-    fields: Sequence[str]  # of `CellWeights`: those that each cell has, in order
-    layout: Layout
-    state_sizes: Sequence[int]  # of h, and of c for an LSTM
+    A packed x has the indices `batch_sizes` and `unsorted_indices`. Other 2-D x is one sequence.
+    """
 
-    def stack(self, weights: Sequence[Tensor]) -> Stack:
-        arrays = map(as_array, weights)
-        cells = [
-            CellWeights(**{field: next(arrays) for field in self.fields})
-            for _ in range(len(weights) // len(self.fields))
-        ]
-        return Stack(self.formulas, cells)
+    mode: int  # in MODES
+    directions: int
+    bias: int
+    projected: int
+    batch_first: int
+    given_states: int
 
-    def state(self, stack: Stack, h: Tensor | None, c: Tensor | None) -> list[Any]:
-        """h and c, or their gradients, as copies for the stack to update; zeros for None."""
-        shape = (len(stack.weights), len(self.layout.lengths))
-        state: list[Array | None] = [None, None]
-        for index, (size, part) in enumerate(zip(self.state_sizes, (h, c), strict=False)):
-            if part is None:
-                state[index] = np.zeros((*shape, size), stack.dtype)
-            else:
-                state[index] = as_array(part).copy()
-        return state
+
+class _Parts(NamedTuple):
+    options: Options
+    x: Tensor
+    state: Sequence[Tensor]
+    weights: Sequence[Tensor]
+    per_cell: int  # weights
+    state_sizes: tuple[int, ...]  # of h, and of c for an LSTM
+
+
+def _parts(call: Call) -> _Parts:
+    options, inputs = Options._make(call.options), call.inputs
+    first = 1 + options.given_states
+    rows, outputs = inputs[first + 1].shape  # of weight_hh
+    sizes = (outputs, rows // 4) if MODES[options.mode] == "LSTM" else (outputs,)
+    per_cell = 2 + 2 * options.bias + options.projected
+    return _Parts(options, inputs[0], inputs[1:first], inputs[first:], per_cell, sizes)
+
+
+@lru_cache
+def _formulas(mode: int, directions: int) -> Sequence[Formula]:
+    kind, _, nonlinearity = MODES[mode].partition("_")
+    options: dict[str, Any] = {"nonlinearity": nonlinearity} if nonlinearity else {}
+    return make_spec(kind, 1, 1, 1, bidirectional=directions == 2, **options).formulas()
+
+
+def _stack(parts: _Parts, single_step: bool) -> Stack:
+    """From the weights as they are now: nothing packed outlives a call, so nothing is stale."""
+    options, count = parts.options, parts.per_cell
+    arrays: list[Any] = [as_array(weight) for weight in parts.weights]
+    cells = [arrays[first : first + count] for first in range(0, len(arrays), count)]
+    if not options.bias:
+        cells = [[*cell[:2], None, None, *cell[2:]] for cell in cells]
+    formulas = _formulas(options.mode, options.directions)
+    return Stack(formulas, [CellWeights(*cell) for cell in cells], single_step=single_step)
+
+
+def _packed_layout(rows: int, batch_sizes: Array, unsorted_indices: Array | None) -> Layout:
+    """In the caller's order, so states need no sorting. Checked, as anyone can build one."""
+    sizes = whole_numbers("input.batch_sizes", batch_sizes)
+    counts = sizes.tolist()
+    if sizes.ndim != 1 or not counts or counts[-1] < 0 or counts != sorted(counts, reverse=True):
+        raise RuntimeError(f"input.batch_sizes must be counts that never increase, got {sizes}")
+    if sum(counts) != rows:
+        raise RuntimeError(f"input.batch_sizes must sum to the {rows} rows, got {sum(counts)}")
+    positions = np.arange(counts[0], dtype=np.int64)
+    if unsorted_indices is not None:
+        order = whole_numbers("input.unsorted_indices", unsorted_indices)
+        if order.ndim != 1 or not np.array_equal(np.sort(order), positions):
+            raise RuntimeError(
+                f"input.unsorted_indices must be an order of {counts[0]} sequences, got {order}"
+            )
+        positions = order
+    lengths = (-sizes).searchsorted(-positions)
+    return Layout(lengths, positions, 0, False, sizes.cumsum() - sizes)
+
+
+@lru_cache(maxsize=16)
+def _dense_layout(shape: tuple[int, ...], batch_first: int) -> Layout:
+    return layout_of(shape, None, bool(batch_first))
+
+
+def _state(parts: _Parts, batch: int, given: Sequence[Tensor | None]) -> list[Any]:
+    """h and c, or their gradients, as copies for the stack to update; zeros if not given."""
+    cells = len(parts.weights) // parts.per_cell
+    state: list[Array | None] = [None, None]
+    for index, size in enumerate(parts.state_sizes):
+        part, shape = given[index] if given else None, (cells, batch, size)
+        if part is None:
+            state[index] = np.zeros(shape, DTYPES[parts.x.dtype])
+        elif part.shape == shape:
+            state[index] = view(part).copy()
+        else:  # a packed batch's size is not known sooner
+            raise RuntimeError(f"hx must have shape {shape}, got {tuple(part.shape)}")
+    return state
 
 
 class _TapeOwner(np.ndarray):
@@ -48,73 +115,97 @@ class _TapeOwner(np.ndarray):
 
     Autograd manages only tensors. Saving this byte as one makes the tape last as long as the
     node's other buffers: until a backward pass without retain_graph, and not at all when
-    checkpointed.
+    checkpointed. The tape lacks x, as it must point into no tensor: FSDP frees and moves them.
     """
 
-    stack: Stack
     tape: Tape
+    batch: int
 
 
-# By the addresses of the saved tensors, because autograd may hand back other objects for them.
-_owners: WeakValueDictionary[tuple[int, ...], _TapeOwner] = WeakValueDictionary()
+# By the byte's address, because autograd may hand back another tensor for it.
+_owners: WeakValueDictionary[int, _TapeOwner] = WeakValueDictionary()
 
 
-def _addresses(tensors: Sequence[Tensor | None]) -> tuple[int, ...]:
-    return tuple([tensor.data_ptr() for tensor in tensors if tensor is not None])
-
-
-def _record(
-    plan: Plan, x: Tensor, h: Tensor | None, c: Tensor | None, *weights: Tensor
-) -> tuple[_TapeOwner, list[Array | None]]:
-    owner = _TapeOwner(1, np.uint8)
-    owner.stack = plan.stack(weights)
-    state = plan.state(owner.stack, h, c)
-    y, owner.tape = owner.stack.forward_with_tape(as_array(x), plan.layout, *state)
-    return owner, [y, *state]
-
-
-class _Recurrence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, plan: Plan, training: bool, *inputs: Any) -> tuple[Any, ...]:
-        if not training:
-            x, h, c, *weights = inputs
-            stack = plan.stack(weights)
-            state = plan.state(stack, h, c)
-            y = stack.forward(as_array(x), plan.layout, *state)
-            return as_tensors([y, *state])
-        owner, results = _record(plan, *inputs)
-        saved = (torch.from_numpy(owner), *inputs)
-        _owners[_addresses(saved)] = owner
-        ctx.save_for_backward(*saved)
-        ctx.set_materialize_grads(False)
-        ctx.plan = plan
-        return as_tensors(results)
-
-    @staticmethod
-    @torch.compiler.disable
-    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
-        plan, saved = ctx.plan, ctx.saved_tensors  # raises if one was freed or edited in place
-        inputs = saved[1:]
-        owner = _owners.get(_addresses(saved))
-        if owner is None:  # a saved-tensor hook moved them
-            owner, _ = _record(plan, *inputs)
-        stack = owner.stack
-        grad_y, grad_h, grad_c = upstream
-        if grad_y is None:
-            grad_y = np.zeros((*inputs[0].shape[:-1], stack.width), stack.dtype)
+class _Recurrence(Operator):
+    def forward(self, call: Call, training: bool) -> list[Array]:
+        parts = _parts(call)
+        x = as_array(parts.x)
+        if call.indices:
+            layout = _packed_layout(len(x), *call.indices)
+            steps = len(call.indices[0])
         else:
-            grad_y = as_array(grad_y)
-        grad_state = plan.state(stack, grad_h, grad_c)
-        needed = ctx.needs_input_grad[2:]
+            layout = _dense_layout(x.shape, parts.options.batch_first)
+            steps = x.shape[parts.options.batch_first]
+        state = _state(parts, len(layout.lengths), parts.state)
+        final = state[: len(parts.state_sizes)]
+        stack = _stack(parts, single_step=steps <= 1)
+        if not training:
+            return [stack.forward(x, layout, *state), *final]
+        y, tape = stack.forward_with_tape(x, layout, *state)
+        owner = np.zeros(1, np.uint8).view(_TapeOwner)
+        owner.tape = tape._replace(inputs=tape.inputs[1:])
+        owner.batch = len(layout.lengths)
+        _owners[owner.ctypes.data] = owner
+        return [y, *final, owner]
+
+    def backward(
+        self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
+    ) -> Sequence[Any]:
+        owner: Any = _owners.get(memo.data_ptr())
+        if owner is None:  # a saved-tensor hook has moved the byte
+            owner = self.forward(call, True)[-1]
+        parts = _parts(call)
+        x, given = as_array(parts.x), len(parts.state)
+        stack = _stack(parts, single_step=True)  # packs nothing: this pass packs its own transposes
+        if upstream[0] is None:
+            grad_y = np.zeros((*x.shape[:-1], stack.width), stack.dtype)
+        else:
+            grad_y = as_array(upstream[0])
+        grad_state = _state(parts, owner.batch, upstream[1:])
+        tape = owner.tape._replace(inputs=[x, *owner.tape.inputs])
         grad_x, cells = stack.backward(
-            owner.tape, grad_y, *grad_state, need_x=needed[0], need_weights=any(needed[3:])
+            tape, grad_y, *grad_state, need_x=needed[0], need_weights=any(needed[1 + given :])
         )
-        arrays = [grad_x, *grad_state, *(w for cell in cells for w in cell if w is not None)]
-        gradients = [arrays[index] if need else None for index, need in enumerate(needed)]
-        return None, None, *as_gradients(gradients, *upstream, *inputs)
+        return [grad_x, *grad_state[:given], *(w for cell in cells for w in cell if w is not None)]
+
+    def fake(self, call: Call, training: bool) -> list[Tensor]:
+        options, x, state, weights, per_cell, sizes = _parts(call)
+        batch: Any
+        if state:
+            batch = state[0].shape[1]
+        elif not call.indices:
+            batch = x.shape[1 - options.batch_first] if x.ndim == 3 else 1
+        elif call.indices[1] is not None:
+            batch = call.indices[1].shape[0]
+        else:
+            batch = torch.library.get_ctx().new_dynamic_size()
+        y = x.new_empty((*x.shape[:-1], options.directions * sizes[0]))
+        final = [x.new_empty((len(weights) // per_cell, batch, size)) for size in sizes]
+        return [y, *final, x.new_empty(1, dtype=torch.uint8)] if training else [y, *final]
+
+    def standard(self, call: Call) -> Sequence[Tensor]:
+        options, x, state, weights, per_cell, sizes = _parts(call)
+        cells, axis = len(weights) // per_cell, 1 - options.batch_first
+        batch_sizes, order = map(as_tensor, call.indices or (None, None))
+        unbatched = x.ndim == 2 and batch_sizes is None
+        if unbatched:
+            x = x.unsqueeze(axis)
+        if not state:
+            batch = x.shape[axis] if batch_sizes is None else int(call.indices[0][0])
+            state = [x.new_zeros(cells, batch, size) for size in sizes]
+        elif order is not None:
+            state = [part[:, order.argsort()] for part in state]
+        function = getattr(torch, MODES[options.mode].lower())
+        layers, both_ways = cells // options.directions, options.directions == 2
+        hx = state if len(state) == 2 else state[0]
+        arguments = (hx, weights, bool(options.bias), layers, 0.0, True, both_ways)
+        if batch_sizes is None:
+            y, *final = function(x, *arguments, bool(options.batch_first))
+        else:
+            y, *final = function(x, batch_sizes, *arguments)
+        if order is not None:
+            final = [part[:, order] for part in final]
+        return [y.squeeze(axis) if unbatched else y, *final]
 
 
-def run(plan: Plan, *inputs: Tensor | None) -> tuple[Any, ...]:
-    """y, h and c from checked x, h, c and weights. The weights are packed anew on every call."""
-    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    return _Recurrence.apply(plan, training, *inputs)
+RECURRENCE = _Recurrence("recurrence")

@@ -265,3 +265,25 @@ got, want = (torch.autograd.grad(m(x)[0].mean(), m.weight_hh_l0) for m in (ours,
 torch.testing.assert_close(got, want)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+@every_module
+@every_form
+def test_a_single_step_matches_pytorch(name, form):
+    ours, theirs = modules(name, dtype=torch.float32, batch_first=form != "time-first")
+    assert_same_training(ours, theirs, *random_input(ours, form, [1, 1, 1]))
+
+
+@pytest.mark.parametrize("name", ["lstm", "lstm-projected-no-bias", "gru", "rnn"])
+@pytest.mark.parametrize("batch", [1, 5])
+def test_a_frame_a_call_has_the_bits_of_one_call_and_fresh_weights(name, batch):
+    ours, _ = modules(name, 40, 72, torch.float32)
+    x, initial = random_input(ours, lengths=[3] * batch)
+    for _ in range(2):
+        state, frames = initial, []
+        for frame in x.split(1):
+            y, state = ours(frame, state)
+            frames.append(y)
+        got, want = tensors([torch.cat(frames), state]), tensors(ours(x, initial))
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+        ours.weight_hh_l0.data.neg_()

@@ -1,4 +1,4 @@
-"""The modules among PyTorch's machinery: the graph's life, hooks, autocast, compilers."""
+"""The modules among PyTorch's machinery: the graph's life, hooks and autocast."""
 
 import weakref
 from functools import partial
@@ -12,15 +12,14 @@ from support.torch_models import (
     assert_match,
     assert_same_training,
     both_passes,
+    every_form,
     modules,
     random_input,
     tensors,
     wavy_loss,
 )
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-import cyops.torch
 from cyops._recurrent.stack import Stack
 
 
@@ -184,57 +183,56 @@ def test_autocast_computes_in_float32():
     torch.testing.assert_close(got[2:4], want[2:4], rtol=2**-7, atol=1e-5)  # rounded to bfloat16
 
 
-def test_a_second_derivative_is_an_error():
-    ours, theirs = modules("gru")
-    x, state = random_input(ours)
-    y, _ = ours(x, state)
-    (gradient,) = torch.autograd.grad(y.sum(), x, create_graph=True)
-    assert_match(gradient, torch.autograd.grad(theirs(x, state)[0].sum(), x))
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        (y.sum() + gradient.square().sum()).backward()
+def test_float64_input_under_autocast_is_narrowed_with_a_warning():
+    ours, _ = modules("gru", dtype=torch.float32)
+    x, _ = random_input(ours)
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="narrows float64"):
+        got = ours(x.double())
+    assert_match(got, ours(x))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_other_kinds_of_derivative_are_errors():
-    ours = modules("gru")[0].requires_grad_(False)
-    x = random_input(ours)[0].detach()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
-        ours(forward_ad.make_dual(x, x))
-    with pytest.raises(RuntimeError, match="functorch transforms"):
-        torch.func.grad(lambda x: ours(x)[0].sum())(x)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("name", ["lstm-projected", "gru", "rnn-relu"])
+@every_form
+def test_a_gradient_penalty(name, form):
+    pair = modules(name, batch_first=form != "time-first")
+    x, state = random_input(pair[0], form)
+
+    def penalty(result):
+        (slope,) = torch.autograd.grad(wavy_loss(result), tensors(x), create_graph=True)
+        return slope.square().sum()
+
+    assert_same_training(*pair, x, state, loss=penalty)
+    assert_same_training(*pair, x, None, loss=penalty)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_inside_torch_compile():
-    ours, _ = modules("lstm")
-    taps = torch.randn(3, 19, dtype=torch.float64)
+@pytest.mark.parametrize("form", ["time-first", "unsorted"])
+def test_storage_may_be_freed_and_moved_between_the_passes(tapes, form):
+    """As FSDP does. The tape stays good, and no tensor is left unresizable."""
+    ours, theirs = modules("lstm-both-ways")
+    x, state = random_input(ours, form)
+    indices = x[1:] if form == "unsorted" else []
+    occupied = []
 
-    def step(x):
-        y = cyops.torch.row_conv(ours(x.sin())[0].tanh(), None, taps)
-        loss = cyops.torch.ctc_loss(2 * y[:, 0], None, [1, 2], None).sum()
-        return loss, torch.autograd.grad(loss, [x, *ours.parameters()])
+    def move_afterwards(x, state):
+        result = ours(x, state)
+        for tensor in tensors([x, state, *indices, *ours.parameters()]):
+            storage, kept = tensor.untyped_storage(), tensor.detach().clone()
+            size = storage.nbytes()
+            tensor.data.fill_(-1)
+            storage.resize_(0)
+            occupied.append(torch.full_like(kept, -1))
+            storage.resize_(size)
+            tensor.data.copy_(kept)
+        return result
 
-    compiled = torch.compile(step, backend="aot_eager")
-    for steps in (4, 7):
-        x, _ = random_input(ours, lengths=[steps] * 2)
-        assert_match(compiled(x), step(x))
-    assert_match(torch.compile(ours, backend="aot_eager")(x), ours(x))
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("how", ["trace", "export"])
-def test_exported_graphs_hold_pytorchs_operator(how):
-    ours, theirs = modules("gru")
-    example, x = (random_input(ours)[0].detach() for _ in range(2))
-    if how == "trace":
-        exported = torch.jit.trace(ours, example)
-    else:
-        exported = torch.export.export(ours, (example,)).module()
-    assert "gru" in str(exported.graph)
-    assert_match(exported(x), theirs(x))
+    assert_match(both_passes(ours, x, state, call=move_afterwards), both_passes(theirs, x, state))
+    assert len(tapes) == 1
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_scripting_is_an_error():
-    with pytest.raises(RuntimeError, match="cannot be scripted"):
-        torch.jit.script(torch.nn.Sequential(modules("gru")[0]))
+def test_weights_of_another_dtype_by_the_backward_pass_are_an_error():
+    ours, _ = modules("gru", dtype=torch.float32)
+    loss = wavy_loss(ours(*random_input(ours)))
+    ours.double()
+    with pytest.raises(RuntimeError, match="changed its shape or dtype"):
+        loss.backward()

@@ -7,7 +7,7 @@ pytest.importorskip("torch")
 import torch
 from support.torch_models import LENGTHS, assert_match, both_dtypes, wavy_loss
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
 
 from cyops.torch import ctc_loss, row_conv
 
@@ -78,14 +78,33 @@ class TestBothOperators:
             got = call(x)
         assert_match(got, call(x.float()))
 
+    def test_second_derivatives(self, call):
+        x = leaf(sum(LENGTHS), 5)
+        got = torch.autograd.grad(wavy_loss(call(x)), x, create_graph=True)
+        assert_match(got, with_gradients(call(x), x)[1])
+        assert torch.autograd.gradgradcheck(call, x, fast_mode=True)
+
     def test_what_they_cannot_do(self, call):
         x = leaf(sum(LENGTHS), 5)
-        (gradient,) = torch.autograd.grad(call(x).sum(), x, create_graph=True)
-        with pytest.raises(RuntimeError, match="no second derivatives"):
-            gradient.sum().backward()
         with pytest.raises(RuntimeError, match="must be on the CPU"):
             call(x.to("meta"))
         with pytest.raises(TypeError, match="must be float32 or float64"):
             call(x.half())
         with pytest.raises(ValueError, match="lod must sum to the 17 rows"):
             call(x[1:])
+
+
+def test_a_packed_sequence_is_refused_with_the_way_out():
+    packed = pack_sequence([leaf(3, 5), leaf(2, 5)])
+    with pytest.raises(TypeError, match=r"time order.*cyops\.torch\.CTCLoss"):
+        ctc_loss(packed, [3, 2], [1, 2], [1, 1])
+    with pytest.raises(TypeError, match=r"time order.*pad_packed_sequence"):
+        row_conv(packed, [3, 2], leaf(2, 5))
+
+
+def test_every_argument_stays_resizable():
+    x, weight, upstream = leaf(5, 4), leaf(2, 4), torch.ones(2).double()
+    lod, labels, counts = torch.tensor([3, 2]), torch.tensor([1, 2]), torch.tensor([1, 1])
+    ctc_loss(row_conv(x, lod, weight), list(lod), labels, counts).backward(upstream)
+    for tensor in (x, weight, upstream, lod, labels, counts):
+        assert tensor.untyped_storage().resizable()

@@ -73,7 +73,7 @@ def wavy_loss(result):
 def both_passes(module, x, state, loss=wavy_loss, call=None):
     """The results, then the gradients of all that requires one."""
     torch.manual_seed(1)
-    result = (call or module)(x, state)
+    result = (module if call is None else call)(x, state)
     leaves = [t for t in tensors([x, state, *module.parameters()]) if t.requires_grad]
     return [*tensors(result), *torch.autograd.grad(loss(result), leaves, materialize_grads=True)]
 

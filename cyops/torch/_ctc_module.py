@@ -1,0 +1,186 @@
+"""`torch.nn.CTCLoss` on the kernels. What they cannot vouch for goes to PyTorch's own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .._arrays import empty, zeros
+from .._checks import Array
+from .._kernels import KERNELS
+from .._lod import Indices
+from .._threads import get_num_threads
+from ._operator import Call, Operator
+from ._tensors import DTYPES, HALF_DTYPES, as_array, as_tensor, view
+from ._tracing import Leaf, is_exporting, needs_standard_operators, run_standard
+
+_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+_Batch = tuple[Indices, Indices, Indices, int]  # lengths, labels, label offsets, blank
+
+
+def _lengths(name: str, given: Any, sequences: int, most: int) -> Indices:
+    lengths = np.array(given, np.int64).ravel()
+    if len(lengths) != sequences:
+        raise RuntimeError(f"{name} must be of size batch_size, {sequences}, got {len(lengths)}")
+    if lengths.view(np.uint64).max() > most:
+        raise RuntimeError(f"{name} must be from 0 to {most}, got {lengths}")
+    return lengths
+
+
+def _checked(call: Call) -> tuple[Array, _Batch]:
+    """The scores, (steps, sequences, classes), and the batch. Errors have PyTorch's type."""
+    scores, blank = view(call.inputs[0]), call.options[0]
+    if scores.strides[2] != scores.itemsize or not scores.flags.aligned:
+        scores = scores.copy()
+    steps, sequences, classes = scores.shape
+    if not 0 <= blank < classes:
+        raise RuntimeError(f"blank must be in label range, 0 to {classes - 1}, got {blank}")
+    targets, input_lengths, target_lengths = call.indices
+    lengths = _lengths("input_lengths", input_lengths, sequences, steps)
+    counts = _lengths("target_lengths", target_lengths, sequences, targets.shape[-1])
+    offsets = np.zeros(sequences + 1, np.int64)
+    counts.cumsum(out=offsets[1:])
+    expected = sequences if targets.ndim == 2 else offsets[-1]
+    if len(targets) != expected:
+        raise RuntimeError(f"targets must have size {expected} at dimension 0, got {len(targets)}")
+    if targets.ndim == 2:
+        targets = targets[np.arange(targets.shape[1]) < counts[:, None]]
+    if targets.size and targets.view(np.uint64).max() >= classes:
+        got = targets[targets.view(np.uint64).argmax()]
+        raise RuntimeError(f"targets must be classes from 0 to {classes - 1}, got {got}")
+    return scores, (lengths, targets, offsets, blank)
+
+
+def _alone(log_probs: Tensor, batch: _Batch, n: int) -> tuple[Tensor, Tensor, list, list]:
+    """The arguments of PyTorch's kernel for one sequence, which batch mates then cannot affect."""
+    lengths, labels, offsets, _ = batch
+    own = torch.from_numpy(labels[offsets[n] : offsets[n + 1]])
+    return log_probs.detach()[:, n : n + 1], own, [int(lengths[n])], [len(own)]
+
+
+def _memo_size(call: Call) -> int:
+    steps, sequences, _ = call.inputs[0].shape
+    shape = call.indices[0].shape
+    return sequences + steps * (sequences + shape[0] * (shape[1] if len(shape) == 2 else 1))
+
+
+class _PaddedCTC(Operator):
+    """Of log_probs; targets, input_lengths and target_lengths; blank and zero_infinity.
+
+    The memo has the kernel's losses, NaN for the sequences left to PyTorch, then its posteriors.
+    """
+
+    has_second_derivative = False
+
+    def forward(self, call: Call, training: bool) -> list[Array]:
+        scores, batch = _checked(call)
+        sequences, dtype = scores.shape[1], scores.dtype
+        memo = zeros((_memo_size(call) if training else sequences,), dtype)
+        KERNELS[dtype].padded_ctc_loss(
+            scores,
+            batch,
+            loss=memo[:sequences],
+            posteriors=memo[sequences:] if training else None,
+            threads=get_num_threads(),
+        )
+        loss = memo[:sequences].copy()
+        for n in np.isnan(loss).nonzero()[0].tolist():
+            loss[n] = torch._ctc_loss(*_alone(call.inputs[0], batch, n), batch[3])[0].item()
+        if call.options[1]:
+            loss[loss == np.inf] = 0
+        return [loss, memo] if training else [loss]
+
+    def backward(
+        self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
+    ) -> Sequence[Any]:
+        scores, batch = _checked(call)
+        sequences, saved = scores.shape[1], as_array(memo)
+        grad = empty(scores.shape, scores.dtype)
+        KERNELS[scores.dtype].padded_ctc_grad(
+            scores,
+            batch,
+            posteriors=saved[sequences:],
+            scales=as_array(upstream[0]),
+            grad=grad,
+            threads=get_num_threads(),
+        )
+        for n in np.isnan(saved[:sequences]).nonzero()[0].tolist():
+            alone, blank = _alone(call.inputs[0], batch, n), batch[3]
+            forward = torch._ctc_loss(*alone, blank)
+            own = torch.ops.aten._ctc_loss_backward(
+                upstream[0][n : n + 1], *alone, *forward, blank, bool(call.options[1])
+            )
+            grad[:, n : n + 1] = view(own)
+        return [grad]
+
+    def fake(self, call: Call, training: bool) -> list[Tensor]:
+        log_probs = call.inputs[0]
+        loss = log_probs.new_empty(log_probs.shape[1])
+        return [loss, log_probs.new_empty(_memo_size(call))] if training else [loss]
+
+    def standard(self, call: Call) -> Sequence[Tensor]:
+        targets, input_lengths, target_lengths = (as_tensor(item) for item in call.indices)
+        batch, (blank, zero_infinity) = (targets, input_lengths, target_lengths), call.options
+        return [functional.ctc_loss(call.inputs[0], *batch, blank, "none", bool(zero_infinity))]
+
+
+_PADDED_CTC = _PaddedCTC("CTCLoss")
+
+
+def _is_dense(value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    return value.is_cpu and value.layout is torch.strided and not value.is_nested
+
+
+def _are_lengths(value: Any) -> bool:
+    if isinstance(value, (tuple, list)):
+        return all([type(length) is int for length in value])
+    return _is_dense(value) and value.dtype in _INTEGER_DTYPES
+
+
+class CTCLoss(Leaf, torch.nn.CTCLoss):
+    """`torch.nn.CTCLoss`, faster on the CPU: the same arguments, loss and gradient."""
+
+    def forward(
+        self, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
+    ) -> Tensor:
+        arguments = (log_probs, targets, input_lengths, target_lengths)
+        if is_exporting():
+            raise RuntimeError(
+                "cyops.torch.CTCLoss cannot be exported, nor can PyTorch's own, which "
+                "cyops.torch.revert gives back; cyops.torch.ctc_loss can"
+            )
+        if needs_standard_operators(arguments):
+            return run_standard("CTCLoss", super().forward, *arguments)
+        if not self._suits_kernels(*arguments):
+            return super().forward(*arguments)
+        scores = log_probs if log_probs.dtype in DTYPES else log_probs.float()
+        if scores.ndim == 2:
+            scores = scores.unsqueeze(1)
+        indices = [targets.long(), input_lengths, target_lengths]
+        (loss,) = _PADDED_CTC.run([scores], indices, [self.blank, 1 if self.zero_infinity else 0])
+        if self.reduction == "mean":
+            return (loss / as_tensor(target_lengths).reshape(-1).clamp(min=1)).mean()
+        if self.reduction == "sum":
+            return loss.sum()
+        return loss if log_probs.ndim == 3 else loss.squeeze(0)
+
+    def _suits_kernels(self, log_probs: Any, targets: Any, *lengths: Any) -> bool:
+        if not (_is_dense(log_probs) and _is_dense(targets)):
+            return False
+        widened = log_probs.dtype in HALF_DTYPES and torch.is_autocast_enabled("cpu")
+        return (
+            (log_probs.dtype in DTYPES or widened)
+            and log_probs.ndim in (2, 3)
+            and log_probs.numel() > 0
+            and targets.ndim in (1, 2)
+            and _are_lengths(lengths[0])
+            and _are_lengths(lengths[1])
+            and type(self.blank) is int
+            and self.reduction in ("none", "mean", "sum")
+        )

@@ -1,0 +1,97 @@
+"""Which way a call goes. PyTorch's tracers and transforms cannot see into the kernels.
+
+- A plain eager call runs the kernels directly.
+- `torch.compile` gets them as `torch.library` operators.
+- Anything else, known or not, gets PyTorch's standard operators.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.fx import Proxy
+from torch.fx.proxy import TraceError
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+
+# Every tracer, transform and dispatch mode works by adding a key to these.
+_INFERENCE_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+_PLAIN_KEYS = (
+    _INFERENCE_KEYS | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView),
+    _INFERENCE_KEYS,
+)
+
+
+def is_exporting() -> bool:
+    """In older releases `torch.compiler.is_exporting()` is true in `torch.compile` as well."""
+    return torch.compiler._is_exporting_flag
+
+
+def _has_stand_in(values: Iterable[Any]) -> bool:
+    """Whether one of them, such as a fake or sharded tensor, gives operators its own meaning."""
+    for value in values:
+        if type(value) in _PLAIN_TYPES:
+            continue
+        if isinstance(value, Proxy) or (isinstance(value, Tensor) and not value.is_nested):
+            return True
+        if isinstance(value, (tuple, list)) and _has_stand_in(value):
+            return True
+    return False
+
+
+def needs_standard_operators(values: Iterable[Any]) -> bool:
+    """Whether something follows this call that must see more than the kernels' results."""
+    if torch.compiler.is_dynamo_compiling():
+        if is_exporting() or torch._C._are_functorch_transforms_active():
+            return True
+    elif torch._C._dispatch_tls_local_include_set() not in _PLAIN_KEYS:
+        return True
+    return forward_ad._current_level >= 0 or _has_stand_in(values)
+
+
+def run_standard(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function of standard operators, and answers for their refusals."""
+    if torch.compiler.is_dynamo_compiling():
+        return function(*arguments)
+    try:
+        return function(*arguments)
+    except (RuntimeError, TraceError) as error:
+        raise RuntimeError(
+            f"cyops.torch.{name} runs PyTorch's own operators under a tracer or transform, as "
+            f"modules do after cyops.torch.revert, and they refused: {error}"
+        ) from error
+
+
+def fx_tracer(values: Iterable[Any]) -> Any:
+    """The tracer of `torch.fx.symbolic_trace`, if one of the values comes from it."""
+    for value in values:
+        if type(value) is Tensor:
+            continue
+        if isinstance(value, Proxy):
+            return value.tracer
+        if isinstance(value, (tuple, list)):
+            tracer = fx_tracer(value)
+            if tracer is not None:
+                return tracer
+    return None
+
+
+def refuse_scripting(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "cyops.torch cannot be scripted; use torch.export, torch.jit.trace or cyops.torch.revert"
+    )
+
+
+class Leaf(torch.nn.Module):
+    """One node to `torch.fx`, which would grant that only to modules of `torch.nn`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tracer = fx_tracer((*args, *kwargs.values()))
+        if tracer is None:
+            return super().__call__(*args, **kwargs)
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse_scripting()
