@@ -332,6 +332,11 @@ CONV1D: list[Case] = [
     Conv1d("77to100k5s3", 77, 100, 5, 3, between(7, 33, 333), neighbour=True),
     Conv1d("256to256k3_equal", 256, 256, 3, 1, (225,) * 16, neighbour=True),
 ]
+TORCH_FRAMES = [
+    Recurrent(f"{cell.lower()}{units}b{batch}", cell, units, units, 1, 1, (1,) * batch, "step")
+    for cell in GATES
+    for units, batch in [(64, 1), (200, 3), (512, 1), (512, 8)]
+]
 GROUPS: dict[str, list[Case]] = {
     "operators": [
         *OPERATORS,
@@ -357,5 +362,7 @@ GROUPS: dict[str, list[Case]] = {
     "linear": LINEAR,
     "conv1d": CONV1D,
     "silero": silero_cases(),
+    "torch_frame": [*TORCH_FRAMES],
 }
+GROUPS["torch_ctc"] = GROUPS["ctc"]
 CASES = [replace(case, group=group) for group, cases in GROUPS.items() for case in cases]

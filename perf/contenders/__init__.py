@@ -37,20 +37,33 @@ class Contender:
         return import_module(f"{__name__}.{self.module}")
 
 
+def drop_in(case: Case) -> bool:
+    """Whether the case sets a module of cyops.torch against the one that it replaces."""
+    return case.group.startswith("torch_")
+
+
+def exportable(case: Case) -> bool:
+    return not case.gradient and not drop_in(case)
+
+
 CONTENDERS = {
-    "cyops": Contender("cyops_arrays", "ours", ("cyops",)),
+    "cyops": Contender("cyops_arrays", "ours", ("cyops",), lambda case: not drop_in(case)),
     "cyops.torch": Contender(
-        "cyops_torch", "ours", ("torch", "cyops.torch"), lambda case: case.group == "training"
+        "cyops_torch",
+        "ours",
+        ("torch", "cyops.torch"),
+        lambda case: case.group == "training" or drop_in(case),
     ),
-    "torch": Contender("pytorch", "peer", ("torch",), lambda case: case.group != "silero"),
-    "onnxruntime": Contender(
-        "onnx_runtime", "peer", ("onnx", "onnxruntime"), lambda case: not case.gradient
+    "torch": Contender(
+        "pytorch", "peer", ("torch",), lambda case: case.group != "silero" and not drop_in(case)
     ),
+    "torch.nn": Contender("torch_modules", "peer", ("torch",), drop_in),
+    "onnxruntime": Contender("onnx_runtime", "peer", ("onnx", "onnxruntime"), exportable),
     "openvino": Contender(
         "open_vino",
         "peer",
         ("onnx", "openvino"),
-        lambda case: not case.gradient and case.group != "silero",
+        lambda case: exportable(case) and case.group != "silero",
     ),
     # A bare product is NumPy's own ground, so there it counts as a peer.
     "blas": Contender("plain_numpy", "peer", ("numpy",), lambda case: case.group == "linear"),

@@ -5,14 +5,19 @@ from collections.abc import Iterator
 import torch
 
 import cyops.torch
-from perf.cases import Recurrent
-from perf.contenders import Entry
-from perf.contenders.pytorch import module_entry
+from perf.cases import CTC, Recurrent
+from perf.contenders import Entry, pytorch
+from perf.contenders.torch_modules import drop_in_entry
 
 VERSION = ""
 
 
-def entries(case: Recurrent, threads: int) -> Iterator[Entry]:
+def entries(case: Recurrent | CTC, threads: int) -> Iterator[Entry]:
     torch.set_num_threads(threads)
     cyops.set_num_threads(threads)
-    yield module_entry("cyops.torch", getattr(cyops.torch, case.cell), case, packed=case.ragged)
+    if case.group == "training":
+        pytorch.mode.close()
+        kind = getattr(cyops.torch, case.cell)
+        yield pytorch.module_entry("cyops.torch", kind, case, packed=case.ragged)
+    else:
+        yield drop_in_entry("cyops.torch", cyops.torch, case, threads)
