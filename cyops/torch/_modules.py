@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from . import _frames
+from ._operator import Call
 from ._recurrence import MODES, RECURRENCE
 from ._tensors import checked
 from ._tracing import Leaf, needs_standard_operators, run_standard
@@ -108,9 +110,15 @@ class _OnKernels(Leaf, torch.nn.RNNBase):
             return self._forward(input, hx)
         return self._forward_eagerly(input, hx)
 
-    def _forward(self, sequences: Any, hx: Any) -> tuple[Any, Any]:
-        parameters = self._parameters
-        if needs_standard_operators((sequences, hx, *parameters.values())):
+    # Dynamo gives up on recurrent modules unless allow_rnn is set, but would go on to compile
+    # each function that they call.
+    @torch.compiler.disable
+    def _forward_eagerly(self, sequences: Any, hx: Any) -> tuple[Any, Any]:
+        frame = _frames.signature(self, sequences, hx)
+        return (frame and _frames.run_planned(*frame)) or self._forward(sequences, hx, frame)
+
+    def _forward(self, sequences: Any, hx: Any, frame: Any = None) -> tuple[Any, Any]:
+        if needs_standard_operators((sequences, hx, *self._parameters.values())):
             return run_standard(self.mode.partition("_")[0], super().forward, sequences, hx)
         # Read each weight once: a parametrization computes it, and functional_call replaces it.
         weights = [getattr(self, name) for name in self._flat_weights_names]
@@ -141,7 +149,10 @@ class _OnKernels(Leaf, torch.nn.RNNBase):
         if dropout:
             y, *final = _run_with_dropout(self, x, state, weights, indices, options)
         else:
-            y, *final = RECURRENCE.run([x, *state, *weights], indices, options)
+            inputs = [x, *state, *weights]
+            y, *final = RECURRENCE.run(inputs, indices, options)
+            if frame:
+                _frames.remember(frame[0], frame[1], Call(inputs, indices, options))
 
         if packed:
             y = PackedSequence(y, *sequences[1:])
@@ -150,10 +161,6 @@ class _OnKernels(Leaf, torch.nn.RNNBase):
         elif not padded:
             final = [part.squeeze(1) for part in final]
         return y, final[0] if len(final) == 1 else tuple(final)
-
-    # Dynamo gives up on recurrent modules unless allow_rnn is set, but would go on to compile
-    # each function that they call.
-    _forward_eagerly = torch.compiler.disable(_forward)
 
 
 class LSTM(_OnKernels, torch.nn.LSTM):

@@ -86,7 +86,7 @@ class Operator(ABC):
         if indices:
             indices = copies(indices)  # the caller may reuse its own before the backward pass
         if training:
-            return _Kernels.apply(self, indices, options, *inputs)
+            return Kernels.apply(self, None, (indices, options), *inputs)
         return self.outputs(Call(inputs, indices, options), False)
 
     def outputs(self, call: Call, training: bool) -> list[Tensor]:
@@ -153,11 +153,16 @@ def _spread(gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor 
     return [next(remaining) if need else None for need in needed]
 
 
-class _Kernels(torch.autograd.Function):
+class Kernels(torch.autograd.Function):
+    """The eager node. `shortcut`, if any, is a quicker way from the inputs to the outputs."""
+
     @staticmethod
-    def forward(ctx: Any, operator: Operator, indices: Any, options: Any, *inputs: Tensor) -> Any:
-        *results, memo = operator.outputs(Call(inputs, indices, options), True)
-        ctx.operator, ctx.indices, ctx.options = operator, indices, options
+    def forward(ctx: Any, operator: Operator, shortcut: Any, rest: Any, *inputs: Tensor) -> Any:
+        if shortcut:
+            *results, memo = shortcut(inputs, True)
+        else:
+            *results, memo = operator.outputs(Call(inputs, *rest), True)
+        ctx.operator, ctx.rest = operator, rest
         ctx.forms = [(x.shape, x.dtype) for x in inputs]
         ctx.save_for_backward(memo, *inputs)
         ctx.set_materialize_grads(len(results) == 1)
@@ -172,7 +177,7 @@ class _Kernels(torch.autograd.Function):
                 "an input or weight of cyops.torch has changed its shape or dtype since the "
                 "forward pass"
             )
-        call, needed = Call(inputs, ctx.indices, ctx.options), ctx.needs_input_grad[3:]
+        call, needed = Call(inputs, *ctx.rest), ctx.needs_input_grad[3:]
         # In a backward pass, gradients are enabled only by create_graph=True.
         if torch.is_grad_enabled() or needs_standard_operators(upstream):
             gradients = ctx.operator.standard_gradients(call, upstream, needed)

@@ -1,6 +1,7 @@
 """A stack of recurrent layers as one operator."""
 
 from collections.abc import Sequence
+from ctypes import addressof, c_char
 from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -34,7 +35,7 @@ class Options(NamedTuple):
     given_states: int
 
 
-class _Parts(NamedTuple):
+class Parts(NamedTuple):
     options: Options
     x: Tensor
     state: Sequence[Tensor]
@@ -43,31 +44,35 @@ class _Parts(NamedTuple):
     state_sizes: tuple[int, ...]  # of h, and of c for an LSTM
 
 
-def _parts(call: Call) -> _Parts:
+def parts_of(call: Call) -> Parts:
     options, inputs = Options._make(call.options), call.inputs
     first = 1 + options.given_states
     rows, outputs = inputs[first + 1].shape  # of weight_hh
     sizes = (outputs, rows // 4) if MODES[options.mode] == "LSTM" else (outputs,)
     per_cell = 2 + 2 * options.bias + options.projected
-    return _Parts(options, inputs[0], inputs[1:first], inputs[first:], per_cell, sizes)
+    return Parts(options, inputs[0], inputs[1:first], inputs[first:], per_cell, sizes)
 
 
 @lru_cache
-def _formulas(mode: int, directions: int) -> Sequence[Formula]:
+def formulas_of(mode: int, directions: int) -> Sequence[Formula]:
     kind, _, nonlinearity = MODES[mode].partition("_")
     options: dict[str, Any] = {"nonlinearity": nonlinearity} if nonlinearity else {}
     return make_spec(kind, 1, 1, 1, bidirectional=directions == 2, **options).formulas()
 
 
-def _stack(parts: _Parts, single_step: bool) -> Stack:
-    """From the weights as they are now: nothing packed outlives a call, so nothing is stale."""
-    options, count = parts.options, parts.per_cell
-    arrays: list[Any] = [as_array(weight) for weight in parts.weights]
-    cells = [arrays[first : first + count] for first in range(0, len(arrays), count)]
-    if not options.bias:
+def cells_of(parts: Parts, weights: list[Any]) -> list[CellWeights]:
+    count = parts.per_cell
+    cells = [weights[first : first + count] for first in range(0, len(weights), count)]
+    if not parts.options.bias:
         cells = [[*cell[:2], None, None, *cell[2:]] for cell in cells]
-    formulas = _formulas(options.mode, options.directions)
-    return Stack(formulas, [CellWeights(*cell) for cell in cells], single_step=single_step)
+    return [CellWeights(*cell) for cell in cells]
+
+
+def _stack(parts: Parts, single_step: bool) -> Stack:
+    """From the weights as they are now: nothing packed outlives a call, so nothing is stale."""
+    cells = cells_of(parts, [as_array(weight) for weight in parts.weights])
+    formulas = formulas_of(parts.options.mode, parts.options.directions)
+    return Stack(formulas, cells, single_step=single_step)
 
 
 def _packed_layout(rows: int, batch_sizes: Array, unsorted_indices: Array | None) -> Layout:
@@ -91,11 +96,11 @@ def _packed_layout(rows: int, batch_sizes: Array, unsorted_indices: Array | None
 
 
 @lru_cache(maxsize=16)
-def _dense_layout(shape: tuple[int, ...], batch_first: int) -> Layout:
+def dense_layout(shape: tuple[int, ...], batch_first: int) -> Layout:
     return layout_of(shape, None, bool(batch_first))
 
 
-def _state(parts: _Parts, batch: int, given: Sequence[Tensor | None]) -> list[Any]:
+def _state(parts: Parts, batch: int, given: Sequence[Tensor | None]) -> list[Any]:
     """h and c, or their gradients, as copies for the stack to update; zeros if not given."""
     cells = len(parts.weights) // parts.per_cell
     state: list[Array | None] = [None, None]
@@ -126,27 +131,35 @@ class _TapeOwner(np.ndarray):
 _owners: WeakValueDictionary[int, _TapeOwner] = WeakValueDictionary()
 
 
+def run_stack(
+    stack: Stack, x: Array, layout: Layout, state: list[Array], training: bool
+) -> list[Array]:
+    """y, the `state`, updated in place, and if `training` the tape's owner."""
+    h, c = state if len(state) == 2 else (state[0], None)
+    if not training:
+        return [stack.forward(x, layout, h, c), *state]
+    y, tape = stack.forward_with_tape(x, layout, h, c)
+    del tape.inputs[0]
+    owner = _TapeOwner(1, np.uint8)
+    owner.fill(0)
+    owner.tape, owner.batch = tape, len(layout.lengths)
+    _owners[addressof(c_char.from_buffer(owner.data))] = owner
+    return [y, *state, owner]
+
+
 class _Recurrence(Operator):
     def forward(self, call: Call, training: bool) -> list[Array]:
-        parts = _parts(call)
+        parts = parts_of(call)
         x = as_array(parts.x)
         if call.indices:
             layout = _packed_layout(len(x), *call.indices)
             steps = len(call.indices[0])
         else:
-            layout = _dense_layout(x.shape, parts.options.batch_first)
+            layout = dense_layout(x.shape, parts.options.batch_first)
             steps = x.shape[parts.options.batch_first]
         state = _state(parts, len(layout.lengths), parts.state)
-        final = state[: len(parts.state_sizes)]
         stack = _stack(parts, single_step=steps <= 1)
-        if not training:
-            return [stack.forward(x, layout, *state), *final]
-        y, tape = stack.forward_with_tape(x, layout, *state)
-        owner = np.zeros(1, np.uint8).view(_TapeOwner)
-        owner.tape = tape._replace(inputs=tape.inputs[1:])
-        owner.batch = len(layout.lengths)
-        _owners[owner.ctypes.data] = owner
-        return [y, *final, owner]
+        return run_stack(stack, x, layout, state[: len(parts.state_sizes)], training)
 
     def backward(
         self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
@@ -154,7 +167,7 @@ class _Recurrence(Operator):
         owner: Any = _owners.get(memo.data_ptr())
         if owner is None:  # a saved-tensor hook has moved the byte
             owner = self.forward(call, True)[-1]
-        parts = _parts(call)
+        parts = parts_of(call)
         x, given = as_array(parts.x), len(parts.state)
         stack = _stack(parts, single_step=True)  # packs nothing: this pass packs its own transposes
         if upstream[0] is None:
@@ -169,7 +182,7 @@ class _Recurrence(Operator):
         return [grad_x, *grad_state[:given], *(w for cell in cells for w in cell if w is not None)]
 
     def fake(self, call: Call, training: bool) -> list[Tensor]:
-        options, x, state, weights, per_cell, sizes = _parts(call)
+        options, x, state, weights, per_cell, sizes = parts_of(call)
         batch: Any
         if state:
             batch = state[0].shape[1]
@@ -184,7 +197,7 @@ class _Recurrence(Operator):
         return [y, *final, x.new_empty(1, dtype=torch.uint8)] if training else [y, *final]
 
     def standard(self, call: Call) -> Sequence[Tensor]:
-        options, x, state, weights, per_cell, sizes = _parts(call)
+        options, x, state, weights, per_cell, sizes = parts_of(call)
         cells, axis = len(weights) // per_cell, 1 - options.batch_first
         batch_sizes, order = map(as_tensor, call.indices or (None, None))
         unbatched = x.ndim == 2 and batch_sizes is None

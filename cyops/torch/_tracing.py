@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 # Every tracer, transform and dispatch mode works by adding a key to these.
 _INFERENCE_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
@@ -32,7 +32,7 @@ def is_exporting() -> bool:
 def _has_stand_in(values: Iterable[Any]) -> bool:
     """Whether one of them, such as a fake or sharded tensor, gives operators its own meaning."""
     for value in values:
-        if type(value) in _PLAIN_TYPES:
+        if value is None or type(value) in PLAIN_TENSORS:
             continue
         if isinstance(value, Proxy) or (isinstance(value, Tensor) and not value.is_nested):
             return True
@@ -41,14 +41,18 @@ def _has_stand_in(values: Iterable[Any]) -> bool:
     return False
 
 
+def is_followed() -> bool:
+    """Whether a tracer or transform is at work. Dynamo cannot trace this."""
+    keys = torch._C._dispatch_tls_local_include_set()
+    return keys not in _PLAIN_KEYS or forward_ad._current_level >= 0
+
+
 def needs_standard_operators(values: Iterable[Any]) -> bool:
     """Whether something follows this call that must see more than the kernels' results."""
-    if torch.compiler.is_dynamo_compiling():
-        if is_exporting() or torch._C._are_functorch_transforms_active():
-            return True
-    elif torch._C._dispatch_tls_local_include_set() not in _PLAIN_KEYS:
-        return True
-    return forward_ad._current_level >= 0 or _has_stand_in(values)
+    if not torch.compiler.is_dynamo_compiling():
+        return is_followed() or _has_stand_in(values)
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_exporting() or transformed or _has_stand_in(values)
 
 
 def run_standard(name: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -287,3 +287,46 @@ def test_a_frame_a_call_has_the_bits_of_one_call_and_fresh_weights(name, batch):
         got, want = tensors([torch.cat(frames), state]), tensors(ours(x, initial))
         torch.testing.assert_close(got, want, rtol=0, atol=0)
         ours.weight_hh_l0.data.neg_()
+
+
+@pytest.mark.parametrize("form", ["time-first", "batch-first", "unbatched"])
+@pytest.mark.parametrize("name", ["lstm-projected", "gru"])
+def test_repeated_frames_notice_every_change(name, form):
+    """From the second call on, they skip the checks."""
+    pair = ours, theirs = modules(name, 19, 19, torch.float32, batch_first=form != "time-first")
+    changes = [
+        lambda m: None,
+        lambda m: m.bias_hh_l1.data.add_(1),
+        lambda m: m.weight_ih_l1.data.mul_(2),
+        lambda m: m.weight_hh_l0.untyped_storage().resize_(100_000),
+        lambda m: setattr(m, "bias_ih_l0", torch.nn.Parameter(-m.bias_ih_l0)),
+        lambda m: m.double(),
+        lambda m: setattr(m, "dropout", 0.5),
+        lambda m: m.eval(),
+        lambda m: m.weight_ih_l0.data.mul_(2),
+        lambda m: setattr(m.weight_ih_l0, "data", m.weight_ih_l0.data.view(19, -1).T),
+    ]
+    for change in changes:
+        for module in pair:
+            change(module)
+        x, state = random_input(ours, form, [1, 1])
+        for given in (state, state, None, None):
+            assert_same_training(ours, theirs, x, given)
+            with torch.no_grad():
+                torch.manual_seed(0)
+                got = ours(x, given)
+                torch.manual_seed(0)
+                assert_match(got, theirs(x, given))
+
+
+def test_repeated_frames_still_refuse_bad_input():
+    ours, _ = modules("gru")
+    x, h = random_input(ours, lengths=[1, 1])
+    for _ in range(2):
+        ours(x, h)
+    for bad in [(x[..., 1:], h), (x, h[:1]), (x, h.float()), (x.to("meta"), h), (x, (h,))]:
+        with pytest.raises((RuntimeError, TypeError), match=r"(input|hx) must"):
+            ours(*bad)
+    ours.bias_hh_l0.data = ours.bias_hh_l0.data[:3]
+    with pytest.raises(RuntimeError, match="bias_hh_l0 must have shape"):
+        ours(x, h)
