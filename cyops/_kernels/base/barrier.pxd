@@ -7,17 +7,18 @@ cdef enum:
     QUICK_SPINS = 100  # before it is worth looking at the clock
 
 
-cdef inline void wait_for_all(Barrier* barrier, int members) noexcept nogil:
+cdef inline double wait_for_all(Barrier* barrier, int members) noexcept nogil:
+    """Returns the seconds that it waited, beyond the first few microseconds."""
     if members == 1:
-        return
+        return 0
     cdef long long arrival = atomic_fetch_add(&barrier.arrivals, 1) + 1
     cdef long long complete = (arrival + members - 1) // members * members
     if arrival == complete:
         if atomic_load(&barrier.sleepers):
             wake_sleepers(barrier)
-        return
+        return 0
     for _ in range(QUICK_SPINS):
         if atomic_load(&barrier.arrivals) >= complete:
-            return
+            return 0
         relax()
-    keep_waiting(barrier, complete)
+    return keep_waiting(barrier, complete)

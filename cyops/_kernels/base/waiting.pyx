@@ -14,7 +14,8 @@ cdef void open_barrier(Barrier* barrier) noexcept nogil:
     pthread_cond_init(&barrier.woken, NULL)
 
 
-cdef void keep_waiting(Barrier* barrier, long long complete) noexcept nogil:
+cdef double keep_waiting(Barrier* barrier, long long complete) noexcept nogil:
+    """Returns the seconds that it waited."""
     cdef double start = wall_seconds()
     cdef double spun = 0
     cdef double patience = 0 if atomic_load(&barrier.shares_a_core) else SPIN_SECONDS
@@ -23,7 +24,7 @@ cdef void keep_waiting(Barrier* barrier, long long complete) noexcept nogil:
         spun = wall_seconds() - start
     this_thread.spun += min(spun, SPIN_SECONDS)
     if atomic_load(&barrier.arrivals) >= complete:
-        return
+        return spun
     cdef double used = cpu_seconds()
     pthread_mutex_lock(&barrier.lock)
     barrier.sleepers_core = current_core()
@@ -33,6 +34,7 @@ cdef void keep_waiting(Barrier* barrier, long long complete) noexcept nogil:
     atomic_fetch_add(&barrier.sleepers, -1)
     pthread_mutex_unlock(&barrier.lock)
     this_thread.spun += cpu_seconds() - used
+    return wall_seconds() - start
 
 
 cdef void wake_sleepers(Barrier* barrier) noexcept nogil:
