@@ -19,5 +19,5 @@ cdef extern from "base/simd_integers.h" nogil:
     chain add_bytes(chain sums, words a, words b)
     words sum_of_bytes(chain sums)
     void store_scaled(void* c, words sums, float row_scale, const void* scales, const void* addend)
-    void store_low_bytes(void* target, vec v)
-    void store_low_shorts(void* target, vec v)
+    void store_low_bytes(void* target, vec a, vec b)
+    void store_low_shorts(void* target, vec a, vec b)

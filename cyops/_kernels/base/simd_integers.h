@@ -112,19 +112,26 @@ SIMD void store_scaled(void *c, words sums, float row_scale, const void *scales,
 /* Adding WHOLE_ROUNDER rounds to a whole number and leaves it in the low bits. */
 #define WHOLE_ROUNDER ((real)((real_bits)3 << (MANTISSA_BITS - 1)))
 
-/* The low byte or short of each lane. */
-SIMD void store_low_bytes(void *to, vec v) {
+/* The low bytes or shorts of the lanes of two vectors. Bytes must be from 0 to 127. */
+SIMD void store_low_bytes(void *to, vec a, vec b) {
 #if defined(USE_AVX2) && REAL_BITS == 32
-    __m256i picked = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
-    __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(picked),
-                                        _mm256_extracti128_si256(picked, 1));
-    _mm_storel_epi64(to, joined);
+    __m256i rounder = (__m256i)splat(WHOLE_ROUNDER);
+    __m256i pairs = _mm256_packs_epi32((__m256i)a ^ rounder, (__m256i)b ^ rounder);
+    __m128i bytes = _mm_packs_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
+    _mm_storeu_si128(to, _mm_shuffle_epi32(bytes, 0xd8));
 #else
     typedef uint8_t narrow __attribute__((vector_size(LANES), aligned(1), may_alias));
-    *(narrow *)to = __builtin_convertvector((uvec)v, narrow);
+    ((narrow *)to)[0] = __builtin_convertvector((uvec)a, narrow);
+    ((narrow *)to)[1] = __builtin_convertvector((uvec)b, narrow);
 #endif
 }
-SIMD void store_low_shorts(void *to, vec v) {
+SIMD void store_low_shorts(void *to, vec a, vec b) {
+#if defined(USE_AVX2) && REAL_BITS == 32
+    __m256i pairs = _mm256_packus_epi32((__m256i)((uvec)a & 0xffff), (__m256i)((uvec)b & 0xffff));
+    _mm256_storeu_si256(to, _mm256_permute4x64_epi64(pairs, 0xd8));
+#else
     typedef uint16_t narrow __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-    *(narrow *)to = __builtin_convertvector((uvec)v, narrow);
+    ((narrow *)to)[0] = __builtin_convertvector((uvec)a, narrow);
+    ((narrow *)to)[1] = __builtin_convertvector((uvec)b, narrow);
+#endif
 }

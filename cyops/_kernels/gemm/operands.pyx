@@ -14,91 +14,110 @@ cdef enum:
 
 cdef double SMALLEST_RANGE = 1e-30  # whose inverse, times the integers' range, is still finite
 
-
-cdef inline bint span(const real* x, Py_ssize_t count, real* low, real* high) noexcept nogil:
-    """Sets the range of a row and zero, and returns whether the row is finite."""
-    cdef vec lows[2]
-    cdef vec highs[2]
-    cdef vec spoilt[2]
-    cdef vec v
-    cdef Py_ssize_t i
-    cdef int half
-    for half in range(2):
-        lows[half] = highs[half] = spoilt[half] = splat(0)
-    for i from 0 <= i < count by 2 * LANES:
-        for half in range(2):
-            v = load_up_to(x + i + half * LANES, max(count - i - half * LANES, 0), 0)
-            lows[half] = vmin(lows[half], v)
-            highs[half] = vmax(highs[half], v)
-            spoilt[half] = spoilt[half] + (v - v)
-    low[0] = -first_lane(max_lanes(-vmin(lows[0], lows[1])))
-    high[0] = first_lane(max_lanes(vmax(highs[0], highs[1])))
-    return first_lane(sum_lanes(spoilt[0] + spoilt[1])) == 0
+cdef struct Summary:  # of a row, in each lane
+    vec low
+    vec high
+    vec total  # of the squares, for shorts; for bytes, zero unless an element is not finite
 
 
-cdef inline double norm_of(const real* x, Py_ssize_t count, real factor) noexcept nogil:
-    """Of factor * x, to a few millionths at any length."""
-    cdef double total = 0
-    cdef vec squares, v
-    cdef Py_ssize_t first, i
-    for first from 0 <= first < count by 64 * LANES:
-        squares = splat(0)
-        for i from first <= i < min(first + 64 * LANES, count) by LANES:
-            v = splat(factor) * load_up_to(x + i, count - i, 0)
-            squares = squares + v * v
-        total += first_lane(sum_lanes(squares))
-    return sqrt(total)
+cdef inline void take_in(Summary* summary, bint of_bytes, vec v) noexcept nogil:
+    summary.low = vmin(summary.low, v)
+    summary.high = vmax(summary.high, v)
+    summary.total = madd(v, splat(0) if of_bytes else v, summary.total)
 
 
-cdef inline RowScale round_to_bytes(
-    uint8_t* target, const real* x, Py_ssize_t count, real low, real high
+cdef inline double summarise(
+    const real* x, Py_ssize_t count, bint of_bytes, real factor, real* low, real* high
 ) noexcept nogil:
+    """Of factor * x: sets its range, with zero, and returns its total, to a few millionths."""
+    cdef Summary even = Summary(splat(0), splat(0), splat(0))
+    cdef Summary odd = even
+    cdef double total = 0
+    cdef Py_ssize_t i = 0, stop
+    while i < count:
+        stop = min(i + 64 * LANES, count)
+        even.total = odd.total = splat(0)
+        while i + 2 * LANES <= stop:
+            take_in(&even, of_bytes, splat(factor) * load_once(x + i))
+            take_in(&odd, of_bytes, splat(factor) * load_once(x + i + LANES))
+            i += 2 * LANES
+        while i < stop:
+            take_in(&even, of_bytes, splat(factor) * load_up_to(x + i, stop - i, 0))
+            i += LANES
+        total += first_lane(sum_lanes(even.total + odd.total))
+    low[0] = -first_lane(max_lanes(-vmin(even.low, odd.low)))
+    high[0] = first_lane(max_lanes(vmax(even.high, odd.high)))
+    return total
+
+
+cdef inline void store_rounded(
+    real* target, const real* x, Py_ssize_t count, bint of_bytes, real inverse, real zero
+) noexcept nogil:
+    """The integers nearest to x * inverse + zero, where `zero` has WHOLE_ROUNDER added."""
+    cdef vec largest = splat(WHOLE_ROUNDER + <real>LARGEST_BYTE)
+    cdef vec rounded[2]
+    cdef Py_ssize_t i = 0
+    cdef int half
+    while i < count:
+        if i + 2 * LANES <= count:
+            rounded = [load(x + i), load(x + i + LANES)]
+        else:
+            rounded[0] = load_up_to(x + i, count - i, 0)
+            rounded[1] = load_up_to(x + i + LANES, max(count - i - LANES, 0), 0)
+        for half in range(2):
+            rounded[half] = madd(rounded[half], splat(inverse), splat(zero))
+            if of_bytes:  # the zero is rounded too, which can take the ends a step too far
+                rounded[half] = vmax(splat(WHOLE_ROUNDER), vmin(largest, rounded[half]))
+        if of_bytes:
+            store_low_bytes(<uint8_t*>target + i, rounded[0], rounded[1])
+        else:
+            store_low_shorts(<int16_t*>target + i, rounded[0], rounded[1])
+        i += 2 * LANES
+
+
+cdef inline RowScale round_to_bytes(real* target, const real* x, Py_ssize_t count) noexcept nogil:
     """The range is spread over 0 to 127, and zero stays exact."""
+    cdef real low, high
+    if summarise(x, count, True, 1, &low, &high) != 0:
+        return RowScale(NAN, 0)
     cdef real scale = max((<double>high - low) * (1.0 / <double>LARGEST_BYTE), SMALLEST_RANGE)
     cdef real inverse = 1 / scale
-    cdef real rounded_zero = WHOLE_ROUNDER - low * inverse
-    cdef vec v
-    cdef Py_ssize_t i
-    for i from 0 <= i < count by LANES:
-        v = madd(load_up_to(x + i, count - i, 0), splat(inverse), splat(rounded_zero))
-        store_low_bytes(target + i, clamp(v, WHOLE_ROUNDER, WHOLE_ROUNDER + <real>LARGEST_BYTE))
-    return RowScale(scale, <int32_t>(WHOLE_ROUNDER - rounded_zero))
+    cdef real zero = WHOLE_ROUNDER - low * inverse
+    store_rounded(target, x, count, True, inverse, zero)
+    return RowScale(scale, <int32_t>(WHOLE_ROUNDER - zero))
 
 
-cdef inline RowScale round_to_shorts(
-    int16_t* target, const real* x, Py_ssize_t count, real peak
-) noexcept nogil:
+cdef inline RowScale round_to_shorts(real* target, const real* x, Py_ssize_t count) noexcept nogil:
     """As large as the limits on an element and on the norm allow. By Cauchy and Schwarz, the
     latter keeps a product with any row of weights within 32 bits.
     """
-    cdef double bounded_peak = max(peak, SMALLEST_RANGE)
+    cdef real low, high
+    cdef double squares = summarise(x, count, False, 1, &low, &high)
+    cdef double peak = max(-low, high, SMALLEST_RANGE)
+    cdef real factor = 1
+    if not 1e-20 < squares < 1e30:  # some may have been out of range
+        factor = 4 / peak  # 1 / peak may be subnormal, and count as zero
+        squares = summarise(x, count, False, factor, &low, &high)
+        if squares != squares:
+            return RowScale(NAN, 0)
     # Rounding moves an element by at most a half, and at most doubles it.
     cdef double room = max(LARGEST_NORM - 1 - 0.5 * sqrt(count), 0.5 * (LARGEST_NORM - 1))
-    # An inverse of the largest peaks would be subnormal, and count as zero.
-    cdef real factor = 4 / bounded_peak
-    cdef double steps = min(4 * room / norm_of(x, count, factor), <double>LARGEST_SHORT)
-    cdef real inverse = steps / bounded_peak
-    cdef Py_ssize_t i
-    for i from 0 <= i < count by LANES:
-        store_low_shorts(
-            target + i, madd(load_up_to(x + i, count - i, 0), splat(inverse), splat(WHOLE_ROUNDER))
-        )
+    cdef real inverse = min(room * factor / sqrt(squares), LARGEST_SHORT / peak)
+    store_rounded(target, x, count, False, inverse, WHOLE_ROUNDER)
     return RowScale(1 / inverse, 0)
 
 
 cdef void round_row(const PackedMatrix* matrix, real* target, const real* x) noexcept nogil:
-    cdef real low, high
-    cdef RowScale scale = RowScale(NAN, 0)
-    if span(x, matrix.depth, &low, &high):
-        if matrix.format == BYTE_FORMAT:
-            scale = round_to_bytes(<uint8_t*>target, x, matrix.depth, low, high)
-        else:
-            scale = round_to_shorts(<int16_t*>target, x, matrix.depth, max(-low, high))
+    cdef RowScale scale
+    if matrix.format == BYTE_FORMAT:
+        scale = round_to_bytes(target, x, matrix.depth)
+    else:
+        scale = round_to_shorts(target, x, matrix.depth)
     memcpy(target + matrix.words, &scale, sizeof(RowScale))
 
 
 cdef inline Py_ssize_t rounded_width(const PackedMatrix* matrix) noexcept nogil:
-    """The room, in reals, that a row needs for `as_operand`. Its last store is a whole vector's."""
+    """The room, in reals, that a row needs for `as_operand`. Its last store is of two vectors."""
     return matrix.words + LANES + 2 if is_integer(matrix) else 0
 
 
