@@ -22,3 +22,15 @@ cdef inline double wait_for_all(Barrier* barrier, int members) noexcept nogil:
             return 0
         relax()
     return keep_waiting(barrier, complete)
+
+
+cdef inline void advance(Barrier* progress) noexcept nogil:
+    """A barrier can also count what has been done, for others to wait on."""
+    atomic_fetch_add(&progress.arrivals, 1)
+    if atomic_load(&progress.sleepers):
+        wake_sleepers(progress)
+
+
+cdef inline void wait_for_count(Barrier* progress, long long count) noexcept nogil:
+    if atomic_load(&progress.arrivals) < count:
+        keep_waiting(progress, count)

@@ -67,16 +67,13 @@ cdef inline void integer_tile(
     while b_k < end:
         for word in range(CHAIN_WORDS if of_bytes else 1):
             if rows > 3 and word % 2 == 0:
-                prefetch_to_l2(b_k + far + word * WORD_LANES)
-            add_word(
-                chains, of_bytes, a_k + word, b_k + word * WORD_LANES, a_offsets, b_offsets, rows,
-                vectors,
-            )
+                prefetch_to_l2(b_k + far)
+            add_word(chains, of_bytes, a_k, b_k, a_offsets, b_offsets, rows, vectors)
+            step_row(&a_k, 1)
+            step_row(&b_k, WORD_LANES)
         for i in range(rows * vectors if of_bytes else 0):
             sums[i] = sums[i] + sum_of_bytes(chains[i])
             chains[i] = empty_chain()
-        step_row(&a_k, CHAIN_WORDS if of_bytes else 1)
-        step_row(&b_k, (CHAIN_WORDS if of_bytes else 1) * WORD_LANES)
     cdef Tile tile = p[0]
     cdef Scaling scaled = scaling[0]
     if tile.addend.data == NULL:

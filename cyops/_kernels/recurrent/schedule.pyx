@@ -70,3 +70,23 @@ cdef inline Py_ssize_t row_of(
     if batch.step_rows != NULL:
         return sequence.start + batch.step_rows[time]
     return sequence.start + time * batch.stride
+
+
+cdef Batch some_steps(
+    const Batch* batch, Py_ssize_t first, Py_ssize_t steps, Sequence* sequences
+) noexcept nogil:
+    """Those steps as a batch of their own, for a forward cell. It is built in `sequences`."""
+    cdef Batch part = Batch(sequences, 0, 0, batch.stride, batch.step_rows)
+    cdef Sequence* sequence
+    if batch.step_rows != NULL:
+        part.step_rows += first
+    while part.count < batch.count and batch.sequences[part.count].length > first:
+        sequence = sequences + part.count
+        sequence[0] = batch.sequences[part.count]
+        sequence.length = min(sequence.length - first, steps)
+        sequence.first_record += first
+        if batch.step_rows == NULL:
+            sequence.start += first * batch.stride
+        part.rows += sequence.length
+        part.count += 1
+    return part
