@@ -34,4 +34,6 @@ cdef void rebalance(Forward* run, Py_ssize_t rows) noexcept nogil:
     store_cell_state(run)
     meet(run)
     run.blocks = weighted_blocks(run)
+    if not run.cell.is_projected:  # `write_step` may read only the h that its member writes
+        run.output_blocks = run.blocks
     load_cell_state(run)
