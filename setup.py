@@ -113,7 +113,7 @@ class BuildKernels(build_ext):
 kernels = translate("kernels")
 setup(
     cmdclass={"build_ext": BuildKernels},
-    ext_modules=[extension("host", translate("host"), [])]
+    ext_modules=[extension(name, translate(name), []) for name in ("host", "beam_search")]
     + [
         extension(f"{isa}_float{bits}", kernels, [*flags, f"-DREAL_BITS={bits}"])
         for isa, flags in INSTRUCTION_SETS.items()

@@ -4,6 +4,8 @@ __version__ = "0.1.0"
 
 from ._bfloat16 import from_bfloat16, to_bfloat16
 from ._config import show_config
+from ._decoding.decoder import CTCDecoder, CTCDecoderStream, CTCHypothesis, CTCWord
+from ._decoding.ngram_model import NGramModel
 from ._layers.conv1d import Conv1d, Conv1dStream
 from ._layers.dense import DenseGradients
 from ._layers.layer import LayerGradients
@@ -11,7 +13,7 @@ from ._layers.linear import Linear
 from ._layers.loading import load, load_onnx
 from ._layers.recurrent import GRU, LSTM, RNN
 from ._lod import LoD
-from ._ops.ctc import ctc_greedy_decode, ctc_loss, ctc_loss_and_grad
+from ._ops.ctc import CTCAlignment, ctc_align, ctc_greedy_decode, ctc_loss, ctc_loss_and_grad
 from ._ops.fusion_gru import FusionGRUGradients, fusion_gru, fusion_gru_grad
 from ._ops.fusion_lstm import FusionLSTMGradients, fusion_lstm, fusion_lstm_grad
 from ._ops.log_softmax import log_softmax, log_softmax_grad
@@ -26,6 +28,11 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "CTCAlignment",
+    "CTCDecoder",
+    "CTCDecoderStream",
+    "CTCHypothesis",
+    "CTCWord",
     "Conv1d",
     "Conv1dStream",
     "DenseGradients",
@@ -34,10 +41,12 @@ __all__ = [
     "LayerGradients",
     "Linear",
     "LoD",
+    "NGramModel",
     "RNNGradients",
     "RowConvGradients",
     "RowConvStream",
     "__version__",
+    "ctc_align",
     "ctc_greedy_decode",
     "ctc_loss",
     "ctc_loss_and_grad",

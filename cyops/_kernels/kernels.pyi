@@ -164,6 +164,24 @@ class Kernels(Protocol):
         threads: int,
     ) -> None: ...
     def ctc_best_classes(self, logits: Array, best: Indices, *, threads: int) -> None: ...
+    def ctc_normalisers(self, logits: Array, normalisers: Array, *, threads: int) -> None:
+        """Writes float64 (rows, 2): the two terms that a log-softmax takes off each row."""
+
+    def ctc_align(
+        self,
+        logits: Array,  # float32 or float64; call the float64 module for both
+        normalisers: Array,
+        *,
+        offsets: Indices,
+        labels: Indices,
+        label_offsets: Indices,
+        blank: int,
+        start: Indices,  # written, as are the next three
+        stop: Indices,
+        confidence: Array,
+        log_prob: Array,
+        threads: int,
+    ) -> None: ...
 
     # For the tests and the benchmark.
     def assign(self, work: dict[str, float], thread: int, threads: int) -> dict[str, Any]: ...

@@ -1,13 +1,13 @@
-"""Connectionist temporal classification: the loss, its gradient and greedy decoding."""
+"""Connectionist temporal classification: the loss, its gradient, alignment, greedy decoding."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arrays import empty
 from .._checks import Array, check_matrix, clean, compute_dtype, flag, integer, whole_numbers
-from .._kernels import KERNELS
+from .._kernels import FLOAT64, KERNELS
 from .._lod import Indices, LoD, LoDLike, ragged_lod
 from .._threads import get_num_threads
 
@@ -17,17 +17,45 @@ _FLOAT32_LOSS = 1e6
 _FLOAT32_STEPS_PER_LOSS = 500
 
 
+class CTCAlignment(NamedTuple):
+    """What `ctc_align` finds. Rows are counted from the start of their own sequence."""
+
+    start: Indices  # each label's first row
+    stop: Indices  # the row after its last
+    confidence: Array  # its mean probability over those rows
+    log_prob: Array  # of each sequence's path
+
+
+def checked_blank(blank: int, classes: int, of: str) -> int:
+    """The blank's class. A negative one counts from the last."""
+    blank = integer("blank", blank)
+    if blank >= classes:
+        raise ValueError(f"blank must be below the {classes} classes of {of}, got {blank}")
+    if blank < -classes:
+        raise ValueError(
+            f"blank must be at least {-classes}, for the {classes} classes of {of}, got {blank}"
+        )
+    return blank % classes
+
+
+def row_normalisers(logits: Array) -> Array:
+    """(rows, 2): each row's peak, and the rest of its log-sum-exp, which is NaN for a bad row."""
+    normalisers = empty((len(logits), 2), np.dtype(np.float64))
+    KERNELS[logits.dtype].ctc_normalisers(logits, normalisers, threads=get_num_threads())
+    return normalisers
+
+
 def _checked_logits(logits: ArrayLike, lod: LoDLike, blank: int) -> tuple[Array, LoD, int]:
     array = clean("logits", logits, compute_dtype(logits=logits))
     check_matrix("logits", array, "(rows, classes)")
     rows, classes = array.shape
-    blank = integer("blank", blank, minimum=0)
-    if blank >= classes:
-        raise ValueError(f"blank must be below the {classes} classes of logits, got {blank}")
+    blank = checked_blank(blank, classes, "logits")
     return array, ragged_lod(lod, rows, data="logits"), blank
 
 
-def _checked_labels(labels: ArrayLike, classes: int, blank: int) -> Indices:
+def _checked_labels(
+    labels: ArrayLike, label_lod: LoDLike, sequences: int, classes: int, blank: int
+) -> tuple[Indices, LoD]:
     array = whole_numbers("labels", labels)
     if array.ndim != 1:
         raise ValueError(
@@ -40,7 +68,13 @@ def _checked_labels(labels: ArrayLike, classes: int, blank: int) -> Indices:
             f"labels must be classes from 0 to {classes - 1} other than the blank, {blank}, "
             f"got {array[index]} at index {index}"
         )
-    return array
+    label_lod = ragged_lod(label_lod, len(array), "label_lod", "labels")
+    if len(label_lod) != sequences:
+        raise ValueError(
+            f"label_lod must have a length for each of the {sequences} sequences of lod, "
+            f"got {len(label_lod)}"
+        )
+    return array, label_lod
 
 
 def _ctc(
@@ -53,13 +87,7 @@ def _ctc(
     with_grad: bool,
 ) -> tuple[Array, Any]:
     logits, lod, blank = _checked_logits(logits, lod, blank)
-    labels = _checked_labels(labels, logits.shape[1], blank)
-    label_lod = ragged_lod(label_lod, len(labels), "label_lod", "labels")
-    if len(label_lod) != len(lod):
-        raise ValueError(
-            f"label_lod must have a length for each of the {len(lod)} sequences of lod, "
-            f"got {len(label_lod)}"
-        )
+    labels, label_lod = _checked_labels(labels, label_lod, len(lod), logits.shape[1], blank)
     zero_infinity = flag("zero_infinity", zero_infinity)
 
     loss = np.empty(len(lod), logits.dtype)
@@ -109,7 +137,7 @@ def ctc_loss(
 
     `logits` is `(rows, classes)`, divided into sequences by `lod`. The log-softmax is applied here,
     so log-probabilities serve as well, and `-inf` rules a class out. `labels` is 1-D, divided by
-    `label_lod`, and never holds `blank`.
+    `label_lod`, and never holds `blank`. A negative `blank` counts from the last class.
 
     Labels that no alignment can give have the loss `inf`, or 0 with `zero_infinity`. So do those
     with a loss above 1e15, as when a class that they need is masked by -1e30. A row with NaN,
@@ -136,6 +164,38 @@ def ctc_loss_and_grad(
     Working memory grows with a sequence's labels times the square root of its rows.
     """
     return _ctc(logits, lod, labels, label_lod, blank, zero_infinity, True)
+
+
+def ctc_align(
+    logits: ArrayLike, lod: LoDLike, labels: ArrayLike, label_lod: LoDLike, *, blank: int = 0
+) -> CTCAlignment:
+    """The rows of each label on its sequence's likeliest path. Arguments are as in `ctc_loss`.
+
+    Where the loss is infinite there is no path: `log_prob` is `-inf`, `start` and `stop` are -1 and
+    `confidence` is 0. Where it is NaN, so are `log_prob` and `confidence`. The labels of
+    `ctc_greedy_decode` get the rows that it took them from.
+    """
+    logits, lod, blank = _checked_logits(logits, lod, blank)
+    labels, label_lod = _checked_labels(labels, label_lod, len(lod), logits.shape[1], blank)
+    start, stop = np.empty_like(labels), np.empty_like(labels)
+    confidence, log_prob = np.empty(len(labels)), np.empty(len(lod))
+    FLOAT64.ctc_align(
+        logits,
+        row_normalisers(logits),
+        offsets=lod.offsets,
+        labels=labels,
+        label_offsets=label_lod.offsets,
+        blank=blank,
+        start=start,
+        stop=stop,
+        confidence=confidence,
+        log_prob=log_prob,
+        threads=get_num_threads(),
+    )
+    dtype = logits.dtype
+    return CTCAlignment(
+        start, stop, clean("confidence", confidence, dtype), clean("log_prob", log_prob, dtype)
+    )
 
 
 def ctc_greedy_decode(

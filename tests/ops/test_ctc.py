@@ -282,7 +282,7 @@ def test_greedy_decode_edges():
         ({"logits": np.zeros((5, 1, 3))}, ValueError, "logits must be 2-D"),
         ({"logits": np.zeros((5, 0))}, ValueError, "blank must be below the 0 classes"),
         ({"logits": None}, TypeError, "logits must be an array"),
-        ({"blank": -1}, ValueError, "blank must be at least 0"),
+        ({"blank": -4}, ValueError, "blank must be at least -3"),
         ({"blank": 3}, ValueError, "blank must be below the 3 classes"),
         ({"zero_infinity": "no"}, TypeError, "zero_infinity must be True or False"),
     ],
@@ -302,3 +302,13 @@ def test_a_needed_class_that_is_masked(dtype):
     for mask in (-1e16, -1e30, np.finfo(dtype).min):
         loss, grad = ctc_loss_and_grad(np.array([[0, mask, 0]] * 3, dtype), None, [1], None)
         assert (loss[0], grad.any()) == (inf, False)
+
+
+@pytest.mark.parametrize("blank", [-1, -2, -5])
+def test_a_negative_blank_counts_from_the_last_class(rng, blank):
+    arguments = batch(rng, [9, 7], [3, 2], 5, blank=5 + blank)
+    for function in (ctc_loss, ctc_loss_and_grad):
+        got, want = (function(*arguments, blank=b) for b in (blank, 5 + blank))
+        assert_same_bits(got, want)
+    labels, _ = ctc_greedy_decode(arguments[0], blank=blank)
+    assert labels.tolist() == collapsed(arguments[0].argmax(1), 5 + blank)

@@ -47,6 +47,22 @@ SIGNATURES = {
     "reshape_grad": "grad_out x_shape * inplace=False",
     "ctc_loss": CTC,
     "ctc_loss_and_grad": CTC,
+    "ctc_align": "logits lod labels label_lod * blank=0",
+    "CTCAlignment": "start stop confidence log_prob",
+    "CTCDecoder": (
+        "tokens * blank=0 lm=None lm_weight=0.5 word_bonus=1.5 beam=100 hotwords=() "
+        "hotword_weight=7.0 unknown_penalty=1.0 beam_threshold=8.0 token_beam=32 "
+        "token_threshold=5.0"
+    ),
+    "CTCDecoder.__call__": "self logits lod=None * nbest=1",
+    "CTCDecoder.stream": "self",
+    "CTCDecoderStream": "decoder",
+    "CTCDecoderStream.push": "self logits",
+    "CTCDecoderStream.flush": "self nbest=1",
+    "CTCHypothesis": "text score labels words",
+    "CTCWord": "text start stop confidence",
+    "NGramModel": "path",
+    "NGramModel.score": "self words",
     "ctc_greedy_decode": "logits lod=None * blank=0",
     "LSTM": f"{LAYER} proj_size=0 peepholes=False",
     "GRU": f"{LAYER} reset_after=True",

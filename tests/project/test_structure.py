@@ -9,7 +9,7 @@ import pytest
 from support import TESTS
 
 import cyops
-from cyops._kernels import FLOAT32, host
+from cyops._kernels import FLOAT32, beam_search, host
 
 PACKAGE = TESTS.parent / "cyops"
 KERNELS = PACKAGE / "_kernels"
@@ -51,7 +51,10 @@ def test_imports_point_down(folder, forbidden):
         assert not re.findall(rf"from \.\.({forbidden})\b", path.read_text()), path
 
 
-@pytest.mark.parametrize(("stub", "module"), [("kernels.pyi", FLOAT32), ("host.pyi", host)])
+@pytest.mark.parametrize(
+    ("stub", "module"),
+    [("kernels.pyi", FLOAT32), ("host.pyi", host), ("beam_search.pyi", beam_search)],
+)
 def test_the_stubs_have_the_real_signatures(stub, module):
     body = ast.parse((Path(cyops.__file__).parent / "_kernels" / stub).read_text()).body
     body += [item for node in body if getattr(node, "name", "") == "Kernels" for item in node.body]

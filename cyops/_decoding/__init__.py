@@ -1,0 +1,1 @@
+"""The language model and the beam decoder. Their compiled module is imported on first use."""

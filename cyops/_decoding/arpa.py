@@ -1,0 +1,118 @@
+"""The outline of an ARPA file: its header and sections. The kernel reads the n-grams."""
+
+import gzip
+import re
+import zlib
+from typing import TextIO
+
+from .._kernels.beam_search import MAX_LINE_BYTES, MAX_ORDER, ArpaReader, Ngrams
+
+MAX_NGRAMS = 10**9
+MAX_TITLE_LINES = 10_000
+_CHUNK = 1 << 18  # characters
+_COUNT = re.compile(r"ngram\s+([0-9]{1,30})\s*=\s*([0-9]{1,30})")
+_ADVICE: dict[str | tuple[str, ...], str] = {  # by how a file starts
+    "mmap lm ": "this is a KenLM binary file; use the ARPA file that it was built from",
+    "Trie Language Model": "this is a Sphinx binary file; use the model's ARPA file",
+    "\x1f\udc8b": "this is gzipped; its name must end in .gz, and it be compressed only once",
+    ("\udcff\udcfe", "\udcfe\udcff"): "this is in UTF-16; convert it to UTF-8",
+}
+
+
+class _Parser:
+    def __init__(self, file: TextIO) -> None:
+        self.file = file
+        self.reader = ArpaReader(0)  # until the header is read, it only counts lines
+        self.text, self.position = b"", 0
+
+    def fill(self) -> bool:
+        """Whether there is more text. It is held in whole lines, unless one is too long."""
+        if self.position == len(self.text):
+            text = self.file.read(_CHUNK) + self.file.readline(MAX_LINE_BYTES + 1)
+            if self.reader.line == 0:
+                for start, advice in _ADVICE.items():
+                    if text.startswith(start):
+                        raise ValueError(advice)
+            if text and not text.endswith("\n"):
+                text += "\n"
+            self.text, self.position = text.encode(errors="surrogateescape"), 0
+        return bool(self.text)
+
+    def next_line(self) -> str | None:
+        """Stripped and in lower case. None at the end of the file."""
+        if not self.fill():
+            return None
+        start, self.position = self.position, self.text.index(b"\n", self.position) + 1
+        self.reader.line += 1
+        if self.position - 1 - start > MAX_LINE_BYTES:
+            raise ValueError(f"a line may have at most {MAX_LINE_BYTES} bytes")
+        return self.text[start : self.position].decode(errors="replace").strip().lower()
+
+    def next_filled_line(self) -> str | None:
+        while (line := self.next_line()) == "":
+            pass
+        return line
+
+    def header(self) -> tuple[list[int], str | None]:
+        """The count of each order, and the line after them."""
+        while (line := self.next_line()) != "\\data\\":
+            if line is None or self.reader.line > MAX_TITLE_LINES:
+                raise ValueError("found no line \\data\\ so far, so this is not an ARPA file")
+        counts: list[int] = []
+        while match := _COUNT.fullmatch((line := self.next_filled_line()) or ""):
+            counts.append(int(match[2]))
+            if int(match[1]) != len(counts):
+                raise _unexpected(f"the count of {len(counts)}-grams", line)
+            if len(counts) > MAX_ORDER:
+                raise ValueError(f"the order may be at most {MAX_ORDER}")
+            if sum(counts) > MAX_NGRAMS:
+                raise ValueError(f"a model may have at most {MAX_NGRAMS:,} n-grams")
+            if counts == [0]:
+                raise ValueError("a model needs at least one word")
+        if not counts:
+            raise _unexpected("a count such as 'ngram 1=100'", line)
+        return counts, line
+
+    def model(self) -> Ngrams:
+        counts, line = self.header()
+        reader = ArpaReader(sum(counts[1:]))
+        reader.line, self.reader = self.reader.line, reader
+        for order, count in enumerate(counts, 1):
+            reader.begin(count)
+            if line != f"\\{order}-grams:":
+                if count == 0:
+                    continue
+                raise _unexpected(f"\\{order}-grams:", line)
+            while self.fill():
+                self.position = reader.read(self.text, self.position)
+                if self.position < len(self.text):
+                    break
+            line = self.next_line()
+            if reader.left:
+                raise ValueError(
+                    f"the {'file' if line is None else 'section'} ends after "
+                    f"{count - reader.left} {order}-grams, but the header counts {count}"
+                )
+        if line != "\\end\\":
+            raise _unexpected("\\end\\", line)
+        if (line := self.next_filled_line()) is not None:  # reading on also checks gzip's CRC
+            raise _unexpected("nothing after \\end\\", line)
+        return Ngrams(*reader.parts())
+
+
+def _unexpected(expected: str, line: str | None) -> ValueError:
+    got = "the end of the file" if line is None else repr(line[:60])
+    return ValueError(f"expected {expected}, got {got}")
+
+
+def read_arpa(path: str) -> Ngrams:
+    opener = gzip.open if path.lower().endswith(".gz") else open
+    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        parser = _Parser(file)
+        try:
+            return parser.model()
+        except ValueError as error:
+            raise ValueError(f"{path}, line {max(1, parser.reader.line)}: {error}") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            line = parser.reader.line + 1
+            raise ValueError(f"{path}, line {line} or later: bad gzip data: {error}") from None

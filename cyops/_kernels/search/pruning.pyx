@@ -1,0 +1,140 @@
+# Which prefixes go on to the next row.
+#
+# A variant is a prefix with the same future as a better one: they differ only in words that the
+# model has forgotten. It can hardly win, but it may be wanted as a runner-up. Left alone, variants
+# multiply until they fill the beam, and the search of a long sequence turns greedy.
+
+cdef enum:
+    VARIANT_ROWS = 1024  # a variant lives at least this long, and less than twice as long
+
+
+cdef double nth_largest(double* values, Py_ssize_t count, Py_ssize_t n) noexcept nogil:
+    """Counted from 0. Reorders the values."""
+    cdef Py_ssize_t above, equal, i
+    cdef double pivot, value
+    while True:
+        pivot = values[count // 2]
+        above = 0
+        for i in range(count):
+            value = values[i]
+            values[i] = values[above]
+            values[above] = value
+            above += value > pivot
+        if n < above:
+            count = above
+            continue
+        equal = above
+        for i in range(above, count):
+            value = values[i]
+            values[i] = values[equal]
+            values[equal] = value
+            equal += value == pivot
+        if n < equal:
+            return pivot
+        values += equal
+        count -= equal
+        n -= equal
+
+
+cdef double keep_largest(
+    double* ranks, Py_ssize_t count, Py_ssize_t wanted, double mark, double* scratch
+) noexcept nogil:
+    """Writes `mark` over the `wanted` largest ranks if it is inf, or the rest if it is -inf.
+
+    Returns the least of the wanted.
+    """
+    memcpy(scratch, ranks, count * sizeof(double))
+    cdef double cut = nth_largest(scratch, count, wanted - 1)
+    cdef Py_ssize_t ties = wanted, i
+    cdef bint chosen
+    for i in range(count):
+        ties -= ranks[i] > cut
+    for i in range(count):
+        chosen = (ranks[i] > cut) | ((ranks[i] == cut) & (ties > 0))
+        ties -= ranks[i] == cut
+        ranks[i] = mark if chosen == (mark > 0) else ranks[i]
+    return cut
+
+
+cdef void index_futures(BeamState* beam) noexcept nogil:
+    """Indexes the best prefix of each future."""
+    cdef const BeamPrefix* prefixes = prefixes_of(beam)
+    cdef int32_t* entry
+    cdef Py_ssize_t i
+    clear_index(beam, beam.count)
+    for i in range(beam.count):
+        entry = index_entry(beam, prefixes[i].future, &prefixes.future, sizeof(BeamPrefix))
+        if entry[0] == 0 or prefixes[i].score > prefixes[entry[0] - 1].score:
+            entry[0] = i + 1
+
+
+cdef inline bint is_variant(const BeamState* beam, Py_ssize_t i) noexcept nogil:
+    cdef const BeamPrefix* prefixes = prefixes_of(beam)
+    return index_entry(beam, prefixes[i].future, &prefixes.future, sizeof(BeamPrefix))[0] != i + 1
+
+
+cdef void drop_stale_variants(BeamState* beam, double* ranks) noexcept nogil:
+    """Drops the variants whose forebears were variants last time, so that all share one trail."""
+    cdef BeamPrefix* prefixes = prefixes_of(beam)
+    cdef Py_ssize_t i
+    cdef bint variant
+    index_futures(beam)
+    for i in range(beam.count):
+        variant = is_variant(beam, i)
+        if variant and prefixes[i].stale:
+            ranks[i] = -INFINITY
+        prefixes[i].stale = variant
+
+
+cdef void narrow_beam(BeamState* beam, double* ranks) noexcept nogil:
+    """A quarter of the places go to the best prefixes, the rest to the best but for variants."""
+    cdef Py_ssize_t count = beam.count, places = beam.rules.beam, i
+    cdef double worst = keep_largest(ranks, count, (places + 3) // 4, INFINITY, ranks + count)
+    index_futures(beam)
+    for i in range(count):
+        if ranks[i] < INFINITY and is_variant(beam, i):
+            ranks[i] = -INFINITY
+    worst = min(worst, keep_largest(ranks, count, places, -INFINITY, ranks + count))
+    beam.spread = prefixes_of(beam).score - worst
+
+
+cdef void prune_beam(BeamState* beam) noexcept nogil:
+    cdef BeamPrefix* prefixes = prefixes_of(beam)
+    cdef double* ranks = <double*>beam.numbers.data  # -inf for a prefix that goes
+    cdef Py_ssize_t best = 0, kept = 0, i
+    for i in range(beam.count):
+        if prefixes[i].score > prefixes[best].score:
+            best = i
+    if best:
+        prefixes[0], prefixes[best] = prefixes[best], prefixes[0]
+    cdef double floor = prefixes.score - beam.threshold
+    for i in range(beam.count):
+        ranks[i] = prefixes[i].score if prefixes[i].score >= floor else -INFINITY
+        kept += ranks[i] > -INFINITY
+    if beam.row % VARIANT_ROWS == 0:
+        drop_stale_variants(beam, ranks)
+    beam.spread = INFINITY
+    if kept > beam.rules.beam:
+        narrow_beam(beam, ranks)
+    for i in range(beam.count - 1, 0, -1):
+        if ranks[i] == -INFINITY:
+            beam.count -= 1
+            if i < beam.count:
+                prefixes[i] = prefixes[beam.count]
+
+
+cdef bint drop_unused_marks(BeamState* beam) noexcept nogil:
+    if not make_room(&beam.numbers, beam.trail.count + 1, sizeof(int64_t)):
+        return False
+    cdef BeamPrefix* prefixes = prefixes_of(beam)
+    cdef int64_t* places = <int64_t*>beam.numbers.data + 1  # the mark -1 has a place too
+    cdef Py_ssize_t i
+    memset(places, 0, beam.trail.count * sizeof(int64_t))
+    for i in range(beam.count):
+        places[prefixes[i].blank_path.last.before] = -1
+        places[prefixes[i].label_path.last.before] = -1
+    compact_trail(&beam.trail, places)
+    for i in range(beam.count):
+        prefixes[i].blank_path.last.before = places[prefixes[i].blank_path.last.before]
+        prefixes[i].label_path.last.before = places[prefixes[i].label_path.last.before]
+    return True

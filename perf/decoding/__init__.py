@@ -1,0 +1,1 @@
+"""The benchmark of alignment, language models and the beam search."""

@@ -1,0 +1,3 @@
+from perf.decoding.groups import main
+
+main()
