@@ -10,7 +10,7 @@ from ._layers.conv1d import Conv1d, Conv1dStream
 from ._layers.dense import DenseGradients
 from ._layers.layer import LayerGradients
 from ._layers.linear import Linear
-from ._layers.loading import load, load_onnx
+from ._layers.loading import load, load_onnx, save
 from ._layers.recurrent import GRU, LSTM, RNN
 from ._lod import LoD
 from ._ops.ctc import CTCAlignment, ctc_align, ctc_greedy_decode, ctc_loss, ctc_loss_and_grad
@@ -68,6 +68,7 @@ __all__ = [
     "rnn_grad",
     "row_conv",
     "row_conv_grad",
+    "save",
     "set_num_threads",
     "show_config",
     "to_bfloat16",

@@ -1,124 +1,180 @@
-"""A layer as one uncompressed .npz: `format_version`, `kind`, `config` (JSON) and the weights.
+"""A layer, or a dict of layers and arrays, as one uncompressed .npz. docs/saving.md has the format.
 
-Reading checks every size that a file claims against the bytes that it has, before allocating.
-json and zipfile are imported on first use, to keep `import cyops` quick.
+json is imported on first use, to keep `import cyops` quick.
 """
 
-import io
-import math
-import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._checks import Array
+from .._checks import Array, any_array
+from .._dense.spec import DENSE_KINDS
 from .._quantized import Matrix, from_stored, stored_arrays, to_stored
 from .._recurrent.kinds import KINDS
 from .._recurrent.spec import make_spec
 from .._recurrent.weights import LayerSpec, check_names
+from .archive import Archive, check_listable, opened
 from .files import FilePath, file_name, regular_file, replacing
 from .foreign import Parts
 
-if TYPE_CHECKING:
-    from zipfile import ZipFile
-
-
 FORMAT_VERSION = 2  # the newest; a file has the oldest that can hold it
-_DESCRIPTION = ("format_version", "kind", "config")
-_DESCRIPTION_LIMIT = 2**16  # bytes in each of those entries
-_DIRECTORY_LIMIT = 2**24  # bytes in the zip's list of entries: room for 100,000 arrays
+_DESCRIPTION_LIMIT = 2**16  # bytes in each of format_version, kind and config
+_SPECS: dict[str, Callable[..., LayerSpec]] = {
+    **{kind: partial(make_spec, kind) for kind in KINDS},
+    **DENSE_KINDS,
+}
+
+Build = Callable[[str, Parts], Any]  # a layer, from its kind and its parts
 
 
-def write(path: FilePath, spec: LayerSpec, weights: Mapping[str, Matrix]) -> None:
+class SavedLayer(NamedTuple):
+    spec: LayerSpec
+    weights: Mapping[str, Matrix]
+
+
+def _oldest_version(spec: LayerSpec) -> int:
+    return 2 if spec.weight_dtype or spec.kind in DENSE_KINDS else 1
+
+
+def _is_plain(dtype: np.dtype) -> bool:
+    """Numbers or text. Without a size, any number of elements would fit any file."""
+    return dtype.kind in "biufcSU" and dtype.itemsize > 0
+
+
+def _plain_array(name: str, value: Any) -> Array:
+    array = any_array(name, value)
+    is_typed = isinstance(value, (np.ndarray, np.generic))
+    if array.dtype.kind in ("OT" if is_typed else "OSU"):  # text, unless NumPy has made it so
+        items = np.array(value, object)
+        if all(isinstance(item, str) for item in items.flat):
+            array = np.array(items.tolist(), str).reshape(items.shape)
+        if array.dtype.kind in "SU" and array.tolist() != items.tolist():
+            raise ValueError(
+                f"{name} must hold only numbers or only text, and no text that ends in a NUL, "
+                f"which NumPy drops; got {value!r:.80}"
+            )
+    if not _is_plain(array.dtype):
+        raise TypeError(
+            f"{name} must be a cyops layer or an array of numbers or text, "
+            f"got {type(value).__name__} of dtype {array.dtype}"
+        )
+    return array
+
+
+def _layer_entries(layer: SavedLayer) -> dict[str, Any]:
     import json
 
-    version = 2 if spec.weight_dtype else 1
-    description = (np.int64(version), spec.kind, json.dumps(spec.config()))
-    entries: dict = {**dict(zip(_DESCRIPTION, description, strict=True)), **to_stored(weights)}
+    config = json.dumps(layer.spec.config())
+    return {"kind": layer.spec.kind, "config": config, **to_stored(layer.weights)}
+
+
+def _write(path: FilePath, version: int, entries: dict[str, Any]) -> None:
     with replacing(file_name(path)) as file:
-        np.savez(file, **entries)
+        np.savez(file, format_version=np.int64(version), **entries)
 
 
-class _CautiousReader(io.BufferedReader):
-    """zipfile reads the list of entries whole, however long. NumPy reads weights in pieces."""
-
-    def read(self, size: int | None = -1) -> bytes:
-        if size is not None and size > _DIRECTORY_LIMIT:
-            raise ValueError(f"its list of entries must fit {_DIRECTORY_LIMIT} bytes, got {size}")
-        return super().read(size)
+def write_layer(path: FilePath, layer: SavedLayer) -> None:
+    _write(path, _oldest_version(layer.spec), _layer_entries(layer))
 
 
-def _entry(archive: "ZipFile", name: str, shape: tuple[int, ...], codes: str, limit: int) -> Array:
-    """An array of this shape, with one of these dtype codes, in at most `limit` bytes."""
-    from zipfile import ZIP_STORED
-
-    if f"{name}.npy" not in archive.NameToInfo:
-        raise ValueError(f"it has no {name}")
-    info = archive.getinfo(f"{name}.npy")
-    if info.compress_type != ZIP_STORED:
-        raise ValueError(f"{name} must be stored as save wrote it, got a compressed entry")
-    with archive.open(info) as entry:
-        if np.lib.format.read_magic(entry) != (1, 0):
-            raise ValueError(f"{name} must be in version 1.0 of the .npy format")
-        found, _, dtype = np.lib.format.read_array_header_1_0(entry)
-        stored = info.file_size - entry.tell()
-    if found != shape or dtype.char not in codes:
-        raise ValueError(f"{name} must be {np.dtype(codes[0]).name} {shape}, got {dtype} {found}")
-    size = math.prod(shape) * dtype.itemsize
-    if size > limit:
-        raise ValueError(f"{name} must fit {limit} bytes, got {size}")
-    if size != stored:  # also because the checksum is tested only at an entry's end
-        raise ValueError(f"{name} must have {size} bytes, got {stored}")
-    with archive.open(info) as entry:
-        return np.lib.format.read_array(entry, allow_pickle=False)
-
-
-def _read_archive(archive: "ZipFile", file_size: int) -> tuple[str, Parts]:
+def write_dict(path: FilePath, model: Mapping[str, Any]) -> None:
+    """Entries go by the items' numbers, since a zip cannot hold every name."""
     import json
 
-    version = _entry(archive, "format_version", (), "qli", _DESCRIPTION_LIMIT).item()
-    if not 1 <= version <= FORMAT_VERSION:
-        advice = ": it needs a newer cyops" if version > FORMAT_VERSION else ""
-        raise ValueError(f"format_version must be 1 to {FORMAT_VERSION}, got {version}{advice}")
-    kind = _entry(archive, "kind", (), "U", _DESCRIPTION_LIMIT).item()
-    if kind not in KINDS:
-        raise ValueError(f"kind must be one of {', '.join(KINDS)}, got {kind!r}")
-    config = json.loads(_entry(archive, "config", (), "U", _DESCRIPTION_LIMIT).item())
-    spec = make_spec(kind, **config)
+    entries: dict[str, Any] = {"kind": "dict"}
+    for number, (name, item) in enumerate(model.items()):
+        if not isinstance(name, str):
+            raise TypeError(f"model's names must be strings, got {name!r}")
+        if isinstance(item, SavedLayer):
+            entries |= {f"{number}/{key}": value for key, value in _layer_entries(item).items()}
+        else:
+            entries[str(number)] = _plain_array(f"model[{name!r}]", item)
+    entries["names"] = json.dumps(list(model))
+    check_listable(["format_version", *entries])
+    _write(path, 2, entries)
 
-    names = [name.removesuffix(".npy") for name in archive.namelist()]
-    if spec.weight_dtype and version < 2:
-        raise ValueError(f"format_version must be 2 for a quantised layer, got {version}")
+
+def _text(archive: Archive, name: str) -> str:
+    return archive.exactly(name, (), "U", _DESCRIPTION_LIMIT).item()
+
+
+def _read_layer(
+    archive: Archive, kind: str, prefix: str, names: Collection[str], version: int, build: Build
+) -> Any:
+    """`names` are those of its entries, after `prefix`."""
+    import json
+
+    if kind not in _SPECS:
+        raise ValueError(f"kind must be one of {', '.join(_SPECS)}, got {kind!r}")
+    config = json.loads(_text(archive, prefix + "config"))
+    spec = _SPECS[kind](**config)
+    if version < _oldest_version(spec):
+        what = "quantised layer" if spec.weight_dtype else kind
+        raise ValueError(f"format_version must be 2 for a {what}, got {version}")
     needed = spec.weight_count() * (1 if spec.weight_dtype else spec.dtype.itemsize)
-    if needed > file_size or spec.num_layers > len(names):
+    if needed > archive.unread or spec.num_layers > len(names):
         raise ValueError(
             f"its config needs {needed} bytes in {spec.num_layers} layers, but it has "
-            f"{file_size} bytes in {len(names)} entries"
+            f"{archive.unread} bytes in {len(names)} entries"
         )
     arrays = stored_arrays(spec.weight_shapes(), spec.dtype, spec.integer_dtypes())
-    check_names(arrays, set(names).difference(_DESCRIPTION))
+    check_names(arrays, set(names) - {"kind", "config"}, prefix)
     weights = {
-        name: _entry(archive, name, shape, dtype.char, file_size)
+        name: archive.exactly(prefix + name, shape, dtype.char)
         for name, (shape, dtype) in arrays.items()
     }
-    return kind, Parts(config, from_stored(weights))
+    return build(kind, Parts(config, from_stored(weights)))
 
 
-def read(path: FilePath) -> tuple[str, Parts]:
-    """The layer's kind, and its checked options and weights."""
-    from zipfile import ZipFile
+def _check_plain(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    if not _is_plain(dtype):
+        raise ValueError(f"it must hold numbers or text, got {dtype}")
 
+
+def _read_dict(archive: Archive, version: int, build: Build) -> dict[str, Any]:
+    import json
+
+    if version < 2:
+        raise ValueError(f"format_version must be 2 for a dict, got {version}")
+    names = json.loads(archive.exactly("names", (), "U").item())
+    is_text = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    if not is_text or len(set(names)) < len(names):
+        raise ValueError(f"names must list different strings, got {names!r:.80}")
+    members: dict[str, list[str]] = {}  # of each item: "" for an array, or "/kind" and so on
+    for entry in sorted(set(archive.names) - {"format_version", "kind", "names"}):
+        number, slash, rest = entry.partition("/")
+        members.setdefault(number, []).append(slash + rest)
+
+    model = {}
+    for number, name in ((str(index), name) for index, name in enumerate(names)):
+        own = members.pop(number, [""])
+        try:
+            if own == [""]:
+                model[name] = archive.array(number, _check_plain)
+            else:
+                own = [entry.removeprefix("/") for entry in own]
+                kind = _text(archive, number + "/kind")
+                model[name] = _read_layer(archive, kind, number + "/", own, version, build)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"in {name!r:.80}, {error}") from error
+    if members:
+        raise ValueError(f"its entries must belong to its names, got surplus {[*members][:12]}")
+    return model
+
+
+def read(path: FilePath, build: Build) -> Any:
+    """The layer or the dict."""
     path = file_name(path)
     regular_file(path)
-    with _CautiousReader(io.FileIO(path)) as file:
-        try:
-            with ZipFile(file) as archive:
-                return _read_archive(archive, os.fstat(file.fileno()).st_size)
-        except MemoryError:
-            raise
-        except Exception as error:  # zipfile, NumPy and json each have several for bad bytes
-            raise ValueError(
-                f"cannot load {path}, which must be an intact file from layer.save: "
-                + (str(error) or "it ends early")
-            ) from error
+    with opened(path) as archive:
+        version = archive.exactly("format_version", (), "qli", _DESCRIPTION_LIMIT).item()
+        if not 1 <= version <= FORMAT_VERSION:
+            advice = ": it needs a newer cyops" if version > FORMAT_VERSION else ""
+            raise ValueError(f"format_version must be 1 to {FORMAT_VERSION}, got {version}{advice}")
+        kind = _text(archive, "kind")
+        if kind == "dict":
+            return _read_dict(archive, version, build)
+        names = set(archive.names) - {"format_version"}
+        return _read_layer(archive, kind, "", names, version, build)

@@ -62,7 +62,10 @@ class BaseLayer:
 
     def save(self, path: FilePath) -> None:
         """Writes one .npz for `cyops.load`, at exactly `path`. A failure leaves the old file."""
-        saving.write(path, self._spec, self._weights())
+        saving.write_layer(path, self._saved())
+
+    def _saved(self) -> saving.SavedLayer:
+        return saving.SavedLayer(self._spec, self._weights())
 
     def _quantized(self: LayerT, dtype: DTypeLike, **options: Any) -> LayerT:
         options |= {"weight_dtype": dtype_name("dtype", dtype), "dtype": "float32"}

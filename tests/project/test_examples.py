@@ -7,6 +7,9 @@ import zipfile
 
 import numpy as np
 import pytest
+from support import assert_same_bits, threads
+
+import cyops
 
 
 @pytest.fixture
@@ -14,6 +17,7 @@ def run(example, tmp_path, monkeypatch, capsys):
     """Runs an example on a wheel of these files and returns what it printed."""
 
     def run(name, files):
+        monkeypatch.chdir(tmp_path)
         wheel = tmp_path / "data.whl"
         with zipfile.ZipFile(wheel, "w") as archive:
             for path, lines in files.items():
@@ -25,7 +29,7 @@ def run(example, tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_spelling_to_phones(run):
+def test_spelling_to_phones(run, example):
     sounds = {"a": "AA1", "b": "B", "e": "", "o": "OW0", "x": "K S"}
     words = ["b" + "".join(letters) for letters in itertools.product(sounds, repeat=4)]
     lines = [" ".join([word, *filter(None, map(sounds.get, word))]) for word in words]
@@ -34,6 +38,12 @@ def test_spelling_to_phones(run):
     trained, tested = map(int, re.match(r"(\d+) words .* (\d+) to test, 7 phones", output).groups())
     assert trained + tested == len(words) + 2
     assert float(re.search(r"phone error rate (.+)%", output)[1]) < 10
+
+    model = example("spelling_to_phones").Model(cyops.load("phones.npz"))
+    assert model.pronounce(["boxa"]) == [["B", "OW", "K", "S", "AA"]]
+    with threads(1):
+        run("spelling_to_phones", {"cmudict/data/cmudict.dict": lines})
+    assert_same_bits(type(model)(cyops.load("phones.npz")).weights, model.weights)
 
 
 def test_japanese_vowels(run, rng):

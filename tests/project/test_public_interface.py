@@ -91,6 +91,7 @@ SIGNATURES = {
     "Conv1dStream": "layer",
     "Conv1dStream.push": "self x",
     "DenseGradients": "x weights",
+    "save": "path model",
     "load": "path",
     "load_onnx": "path",
     "RowConvStream": "weight",
