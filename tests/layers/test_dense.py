@@ -102,7 +102,9 @@ def test_a_pytorch_convolution_carries_over_with_its_own_attributes(options):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(5,), (0, 5), (2, 0, 5), (7, 1), (2, 3, 4, 33), (300, 1100)])
+@pytest.mark.parametrize(
+    "shape", [(5,), (0, 5), (2, 0, 5), (7, 1), (2, 3, 4, 33), (300, 1100), (9, 1024)]
+)
 @pytest.mark.parametrize("outputs", [1, 29, 401])
 def test_linear_agrees_with_pytorch(shape, outputs, dtype):
     torch = pytest.importorskip("torch")

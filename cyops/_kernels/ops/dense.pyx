@@ -7,6 +7,7 @@ cdef enum:
     DENSE_CHUNK_BANDS = 96 // TILE_ROWS  # a run of these rows leaves room in the second cache
     DENSE_PASS_STRIPS = 24               # a multiple of every tile's width but five
     FETCH_ROWS = 9  # fetching a strip from the last cache takes as long as this many rows' sums
+    CACHE_WAY_BYTES = 4096  # rows this far apart compete for one set of the first cache
 
 
 @cython.final
@@ -38,7 +39,8 @@ cdef struct DenseJob:
     Py_ssize_t chunks
     Py_ssize_t parts
     Py_ssize_t chunk_rows  # the most
-    bint copies_windows    # whether it may have to
+    bint may_copy          # windows to the workspace
+    bint must_copy
     Rows spaces            # a DenseSpace's memory for each thread
 
 cdef struct DenseSpace:
@@ -55,7 +57,7 @@ cdef inline DenseSpace take_dense_space(Arena* arena, const DenseJob* job) noexc
     cdef DenseSpace space
     space.cursor = <WindowCursor*>take_bytes(arena, sizeof(WindowCursor))
     space.y_rows = <Py_ssize_t*>take_bytes(arena, rows * sizeof(Py_ssize_t))
-    space.windows = take_rows(arena, rows * job.copies_windows, matrix.depth + LANES)
+    space.windows = take_rows(arena, rows * job.may_copy, matrix.depth + LANES)
     space.rounded = take_rows(arena, rows * is_integer(matrix), rounded_width(matrix))
     space.z = take_rows(arena, rows, min(matrix.strip_count, <Py_ssize_t>DENSE_PASS_STRIPS) * LANES)
     return space
@@ -70,8 +72,9 @@ cdef inline void activate_row(
 
 
 cdef void finish_pass(
-    const DenseJob* job, const DenseSpace* space, Py_ssize_t rows, Range strips
+    const DenseJob* job, const Py_ssize_t* y_rows, Rows sums, Py_ssize_t rows, Range strips
 ) noexcept nogil:
+    """Writes some strips of y and of the slopes. `sums` may be those very rows of y."""
     cdef const Activation* f = job.activation
     cdef Py_ssize_t first = strips.start * LANES
     cdef Py_ssize_t count = min(strips.stop * LANES, job.weights.units) - first
@@ -80,18 +83,19 @@ cdef void finish_pass(
     cdef const real* z
     cdef vec slope
     for row in range(rows):
-        y = row_at(job.y, space.y_rows[row]) + first
-        z = row_at(space.z, row)
+        y = row_at(job.y, y_rows[row]) + first
+        z = row_at(sums, row) + first
+        if job.slopes.data != NULL:
+            for i from 0 <= i < count by LANES:
+                evaluate(f, load(z + i), &slope)
+                store_up_to(row_at(job.slopes, y_rows[row]) + first + i, count - i, slope)
         if f.direct == IDENTITY:
-            activate_row(y, z, count, f, IDENTITY)
+            if y != z:
+                activate_row(y, z, count, f, IDENTITY)
         elif f.direct == RELU:
             activate_row(y, z, count, f, RELU)
         else:
             activate_row(y, z, count, f, f.direct)
-        if job.slopes.data != NULL:
-            for i from 0 <= i < count by LANES:
-                evaluate(f, load(z + i), &slope)
-                store_up_to(row_at(job.slopes, space.y_rows[row]) + first + i, count - i, slope)
 
 
 cdef void dense_task(void* given, Py_ssize_t index, int thread) noexcept nogil:
@@ -105,10 +109,14 @@ cdef void dense_task(void* given, Py_ssize_t index, int thread) noexcept nogil:
     cdef Py_ssize_t rows = chunk.stop - chunk.start
     cdef Py_ssize_t row, step, first
 
-    cdef Rows operand = windows_in_place(windows, space.cursor, chunk)
+    cdef Rows operand = Rows(NULL, 0)
+    if not job.must_copy:
+        operand = windows_in_place(windows, space.cursor, chunk)
+    cdef bint y_is_unbroken = True
     for row in range(rows):
         step = seek_window(windows, space.cursor, chunk.start + row)
         space.y_rows[row] = row_of_step(&windows.target, space.cursor.sequence, step)
+        y_is_unbroken &= space.y_rows[row] == space.y_rows[0] + row
         if operand.data == NULL:
             copy_window(
                 row_at(space.windows, row), windows, space.cursor.sequence, step,
@@ -120,13 +128,25 @@ cdef void dense_task(void* given, Py_ssize_t index, int thread) noexcept nogil:
 
     cdef Range part = share(matrix.strip_count, index % job.parts, job.parts)
     cdef Range strips
+    cdef Rows sums
     for first from part.start <= first < part.stop by DENSE_PASS_STRIPS:
         strips = Range(first, min(first + DENSE_PASS_STRIPS, part.stop))
-        multiply(
-            columns_from(space.z, -first * LANES), job.weights.bias, operand, matrix, rows, strips,
-            False,
-        )
-        finish_pass(job, &space, rows, strips)
+        if y_is_unbroken and strips.stop * LANES <= job.weights.units:  # tiles write whole vectors
+            sums = rows_from(job.y, space.y_rows[0], 1)
+        else:
+            sums = columns_from(space.z, -first * LANES)
+        multiply(sums, job.weights.bias, operand, matrix, rows, strips, False)
+        finish_pass(job, space.y_rows, sums, rows, strips)
+
+
+cdef inline bint gains_by_copying(const DenseJob* job) noexcept nogil:
+    """Whether a tile's rows of x would evict each other, for many strips."""
+    cdef const PackedMatrix* matrix = &job.weights.packed
+    return (
+        job.windows.x.stride * job.windows.stride * sizeof(real) % CACHE_WAY_BYTES == 0
+        and job.windows.count >= TILE_ROWS and matrix.strip_count >= DENSE_PASS_STRIPS
+        and not is_integer(matrix)
+    )
 
 
 cdef inline int plan_dense(DenseJob* job, int threads) noexcept nogil:
@@ -153,7 +173,8 @@ def run_dense(PackedDense layer, x, windows, y, slopes, int threads):
     job.activation = &layer.activation
     job.y = rows_of(y)
     job.slopes = rows_of(slopes)
-    job.copies_windows = windows is not None
+    job.must_copy = gains_by_copying(&job)
+    job.may_copy = job.must_copy or windows is not None
     assert job.windows.taps * job.windows.x.stride == layer.weights.depth
     assert job.y.stride == layer.weights.units
     threads = plan_dense(&job, threads)
