@@ -136,21 +136,19 @@ def hour(folder: Path) -> Lines:
     stream.push(x)  # brings the model into the cache
     stream.flush()
     pushes = np.array_split(x, len(x) // 50)
-    laps: list[tuple[float, float]] = []
 
     def timed_push(rows: Array) -> float:
         start = process_time()
         stream.push(rows)
         return process_time() - start
 
-    def listen() -> None:
-        for _ in range(-(-HOUR // len(x))):  # an empty push only builds the result
-            laps.append(np.mean([(timed_push(rows), timed_push(x[:0])) for rows in pushes], 0))
-
-    yield {"what": "streaming it, a second a push", "result": f"{cost(listen)[1]:.0f} MB"}
+    laps = [  # an empty push only builds the result
+        np.mean([(timed_push(rows), timed_push(x[:0])) for rows in pushes], axis=0)
+        for _ in range(-(-HOUR // len(x)))
+    ]
     for title, (whole, result) in [("first", laps[0]), ("last", laps[-1])]:
         yield {
-            "what": f"a push in the {title} {len(x) / 3000:.0f} minutes",
+            "what": f"a push of a second in the {title} {len(x) / 3000:.0f} minutes",
             "result": f"{1e3 * (whole - result):.2f} ms, and {1e3 * result:.2f} ms for its result",
         }
 

@@ -7,7 +7,7 @@ cdef enum:
     WORD_BREAK = 0xFF  # stands for the delimiter in a token's bytes; UTF-8 never has it
 
 # A word is likelier in context than alone, so a promise has only a share of its 1-gram's score.
-cdef double PROMISED_SHARE = 0.5
+cdef double PROMISED_SHARE = 0.55
 
 cdef enum TokenShape:  # where its word breaks are
     INSIDE_WORD   # it has none, but has letters
