@@ -118,10 +118,11 @@ class _OnKernels(Leaf, torch.nn.RNNBase):
         return (frame and _frames.run_planned(*frame)) or self._forward(sequences, hx, frame)
 
     def _forward(self, sequences: Any, hx: Any, frame: Any = None) -> tuple[Any, Any]:
-        if needs_standard_operators((sequences, hx, *self._parameters.values())):
+        own: Any = self._parameters
+        if needs_standard_operators((sequences, hx, *own.values())):
             return run_standard(self.mode.partition("_")[0], super().forward, sequences, hx)
         # Read each weight once: a parametrization computes it, and functional_call replaces it.
-        weights = [getattr(self, name) for name in self._flat_weights_names]
+        weights = [own[n] if n in own else getattr(self, n) for n in self._flat_weights_names]
         dtype = checked("weight_ih_l0", weights[0]).dtype
         packed = isinstance(sequences, PackedSequence)
         x = _checked_input(sequences.data if packed else sequences, dtype, self.input_size, packed)

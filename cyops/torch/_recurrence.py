@@ -19,6 +19,9 @@ from ._operator import Call, Operator
 from ._tensors import DTYPES, as_array, as_tensor, view
 
 MODES = ("LSTM", "GRU", "RNN_TANH", "RNN_RELU")
+# Bytes of recurrent weights up to which making a stack twice would show in a training step's time.
+# A larger one is not kept between the passes, when FSDP means the memory to be free.
+_SMALL_STACK = 1 << 19
 
 
 class Options(NamedTuple):
@@ -69,7 +72,7 @@ def cells_of(parts: Parts, weights: list[Any]) -> list[CellWeights]:
 
 
 def _stack(parts: Parts, single_step: bool) -> Stack:
-    """From the weights as they are now: nothing packed outlives a call, so nothing is stale."""
+    """From the weights as they are now: no later call reuses it, so it is never stale."""
     cells = cells_of(parts, [as_array(weight) for weight in parts.weights])
     formulas = formulas_of(parts.options.mode, parts.options.directions)
     return Stack(formulas, cells, single_step=single_step)
@@ -125,6 +128,8 @@ class _TapeOwner(np.ndarray):
 
     tape: Tape
     batch: int
+    stack: Stack | None = None  # a small one, good only while the weights stay at `addresses`
+    addresses: list[int]
 
 
 # By the byte's address, because autograd may hand back another tensor for it.
@@ -159,7 +164,11 @@ class _Recurrence(Operator):
             steps = x.shape[parts.options.batch_first]
         state = _state(parts, len(layout.lengths), parts.state)
         stack = _stack(parts, single_step=steps <= 1)
-        return run_stack(stack, x, layout, state[: len(parts.state_sizes)], training)
+        outputs: list[Any] = run_stack(stack, x, layout, state[: len(parts.state_sizes)], training)
+        if training and sum([cell.weight_hh.nbytes for cell in stack.weights]) <= _SMALL_STACK:
+            outputs[-1].stack = stack
+            outputs[-1].addresses = [weight.data_ptr() for weight in parts.weights]
+        return outputs
 
     def backward(
         self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
@@ -168,14 +177,15 @@ class _Recurrence(Operator):
         if owner is None:  # a saved-tensor hook has moved the byte
             owner = self.forward(call, True)[-1]
         parts = parts_of(call)
-        x, given = as_array(parts.x), len(parts.state)
-        stack = _stack(parts, single_step=True)  # packs nothing: this pass packs its own transposes
+        x, given, stack = as_array(parts.x), len(parts.state), owner.stack
+        if stack is None or owner.addresses != [weight.data_ptr() for weight in parts.weights]:
+            stack = _stack(parts, single_step=True)  # packs nothing; this pass packs transposes
         if upstream[0] is None:
             grad_y = np.zeros((*x.shape[:-1], stack.width), stack.dtype)
         else:
             grad_y = as_array(upstream[0])
         grad_state = _state(parts, owner.batch, upstream[1:])
-        tape = owner.tape._replace(inputs=[x, *owner.tape.inputs])
+        tape = Tape(owner.tape.schedule, [x, *owner.tape.inputs], owner.tape.records)
         grad_x, cells = stack.backward(
             tape, grad_y, *grad_state, need_x=needed[0], need_weights=any(needed[1 + given :])
         )

@@ -206,10 +206,10 @@ def test_a_gradient_penalty(name, form):
     assert_same_training(*pair, x, None, loss=penalty)
 
 
-@pytest.mark.parametrize("form", ["time-first", "unsorted"])
-def test_storage_may_be_freed_and_moved_between_the_passes(tapes, form):
+@pytest.mark.parametrize(("form", "units"), [("time-first", 19), ("unsorted", 64)])
+def test_storage_may_be_freed_and_moved_between_the_passes(tapes, form, units):
     """As FSDP does. The tape stays good, and no tensor is left unresizable."""
-    ours, theirs = modules("lstm-both-ways")
+    ours, theirs = modules("lstm-both-ways", units=units)
     x, state = random_input(ours, form)
     indices = x[1:] if form == "unsorted" else []
     occupied = []

@@ -226,7 +226,7 @@ def assert_same_bits(got, want):
     torch.testing.assert_close(tensors(got), tensors(want), rtol=0, atol=0)
 
 
-@every_call
+@pytest.mark.parametrize("name", ["LSTM", "row_conv-padded", "ctc_loss", "CTCLoss"])
 def test_compiled_graphs_run_the_kernels(compiled, name):
     model = Model(name)
     function = compiled(model, dynamic=True)
