@@ -12,6 +12,7 @@ from ._kernels import host
 
 Indices = NDArray[np.int64]
 plain_lengths = host.plain_lengths
+_new_tuple = tuple.__new__
 
 
 class Layout(NamedTuple):
@@ -167,7 +168,7 @@ def layout_of(shape: tuple[int, ...], lod: LoDLike, batch_first: bool = False) -
     if len(shape) == 2:
         plain = plain_lengths(lod)
         if plain and plain[2] == shape[0]:  # a LoD and a Layout's constructor would double the cost
-            return tuple.__new__(Layout, (plain[0], plain[1], 1, False, None))
+            return _new_tuple(Layout, (plain[0], plain[1], 1, False, None))
         return ragged_lod(lod, shape[0])._layout
     if len(shape) != 3:
         raise ValueError(

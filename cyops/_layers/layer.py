@@ -187,13 +187,14 @@ class Layer(BaseLayer):
 
     def _copy_state(self, name: str, state: State, batch: int) -> tuple[Array, Array | None]:
         """h and c for the stack to update; zeros for None."""
-        dtype = self._spec.dtype
+        spec = self._spec
+        dtype = spec.dtype
         shape = (self._cell_count, batch, self._output_size)
         if not self._has_cell_state:
             return _copy_or_zeros(name, state, dtype, shape), None
-        h, c = (None, None) if state is None else self._pair(name, state)
-        c_shape = (self._cell_count, batch, self._spec.hidden_size)
-        if h is None and c is None:
+        c_shape = (self._cell_count, batch, spec.hidden_size)
+        if state is None:
             return np.zeros(shape, dtype), np.zeros(c_shape, dtype)
+        h, c = self._pair(name, state)
         h = _copy_or_zeros(name + "[0]", h, dtype, shape)
         return h, _copy_or_zeros(name + "[1]", c, dtype, c_shape)

@@ -34,10 +34,12 @@ cdef class Schedule:
     cdef readonly bint has_padding
 
     def __cinit__(self, layout, slots=None):
-        cdef const int64_t* lengths = <int64_t*>view_of(layout.lengths).data
-        cdef const int64_t* starts = <int64_t*>view_of(layout.starts).data
+        length_array, start_array, stride, self.has_padding, self.step_rows = <tuple>layout
+        cdef View length_view = view_of(length_array)
+        cdef const int64_t* lengths = <int64_t*>length_view.data
+        cdef const int64_t* starts = <int64_t*>view_of(start_array).data
         cdef const int64_t* slot_of = <int64_t*>view_of(slots).data
-        cdef Py_ssize_t given = len(layout.lengths)
+        cdef Py_ssize_t given = length_view.width
         self.memory = Buffer(given * sizeof(Sequence))
         cdef Sequence* sequences = <Sequence*>self.memory.data
         cdef Py_ssize_t n
@@ -51,11 +53,7 @@ cdef class Schedule:
                 rows += lengths[n]
                 count += 1
         qsort(sequences, count, sizeof(Sequence), longest_first)
-        self.step_rows = layout.step_rows
-        self.batch = Batch(
-            sequences, count, rows, layout.stride, <int64_t*>view_of(self.step_rows).data
-        )
-        self.has_padding = layout.has_padding
+        self.batch = Batch(sequences, count, rows, stride, <int64_t*>view_of(self.step_rows).data)
 
     @property
     def rows(self):
