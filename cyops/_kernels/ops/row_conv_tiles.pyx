@@ -114,6 +114,13 @@ cdef inline int conv_tiles(int height, Correlation rest) noexcept nogil:
     return height
 
 
+cdef inline void conv_whole_vector(int height, Correlation* rest) noexcept nogil:
+    cdef Correlation tile = rest[0]
+    tile.columns = LANES
+    conv_tile(height, tile, 0)
+    conv_next_vector(rest)
+
+
 cdef inline void conv_plain_tiles(int count, Correlation rest, Rows x, Rows partial) noexcept nogil:
     """Five results of `count` taps, with constant sizes. Unless x is NULL, the same pass adds the
     correlation of its five rows with the signal to `partial`.
@@ -122,20 +129,24 @@ cdef inline void conv_plain_tiles(int count, Correlation rest, Rows x, Rows part
     rest.count = count
     rest.rows = 4 + count
     rest.add = False
-    cdef Correlation other
+    cdef Correlation other = rest
+    other.result = partial
+    other.results = count
+    other.taps = x
+    other.count = 5
+    other.add = True
+    # A cache line at a time: the rows of both may be too many for the sets that they fall into.
+    while rest.columns >= LINE_REALS:
+        for _ in range(LINE_REALS // LANES):
+            conv_whole_vector(5, &rest)
+        for _ in range(LINE_REALS // LANES if x.data != NULL else 0):
+            conv_whole_vector(count, &other)
     while rest.columns > 0:
         conv_tile(5, rest, 0)
-        if x.data != NULL:
-            other = rest
-            other.result = partial
-            other.results = count
-            other.taps = x
-            other.count = 5
-            other.add = True
-            conv_tile(count, other, 0)
-            x.data += LANES
-            partial.data += LANES
         conv_next_vector(&rest)
+        if x.data != NULL:
+            conv_tile(count, other, 0)
+            conv_next_vector(&other)
 
 
 cdef void correlate_plain(const Correlation* whole, Rows x, Rows partial) noexcept nogil:
