@@ -9,19 +9,22 @@ import onnx
 from onnx import helper
 
 from .._checks import Array
-from .onnx_costs import work_to_evaluate, work_to_inspect
+from .onnx_costs import Shapes, work_to_evaluate, work_to_inspect
 from .onnx_file import ModelFile
 from .onnx_graph import Node, Output, Stored, Value, fold
 
 _PLAIN_ATTRIBUTES = {
-    getattr(onnx.AttributeProto, name) for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING")
+    getattr(onnx.AttributeProto, name + plural)
+    for name in ("FLOAT", "INT", "STRING")
+    for plural in ("", "S")
 }
+_MOST_NUMBERS_IN_A_SHAPE = 128
 
 
 def _makes_text(name: str, attribute: onnx.AttributeProto) -> bool:
     """A count of its elements would not bound the size of an array of text."""
     is_type = name in ("to", "dtype")
-    return name == "value_string" or (is_type and attribute.i == onnx.TensorProto.STRING)
+    return name.startswith("value_string") or (is_type and attribute.i == onnx.TensorProto.STRING)
 
 
 def _proto(node: Node, attributes: Iterable[tuple[str, onnx.AttributeProto]]) -> onnx.NodeProto:
@@ -32,6 +35,38 @@ def _proto(node: Node, attributes: Iterable[tuple[str, onnx.AttributeProto]]) ->
         proto.attribute.append(attribute)
         proto.attribute[-1].name = name  # a function's caller may know it by another
     return proto
+
+
+def _inferred(
+    node: Node, types: dict[str, onnx.TypeProto], data: dict[str, onnx.TensorProto]
+) -> list[onnx.TypeProto.Tensor]:
+    """The types of its outputs, each empty if onnx cannot tell."""
+    proto, found = _proto(node, node.attributes.items()), {}
+    with suppress(Exception):  # onnx has several, for unknown operators and types
+        schema = onnx.defs.get_schema(node.operator, node.opset)
+        opsets = [helper.make_opsetid("", node.opset)]
+        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, None, opsets)
+    return [found.get(name, onnx.TypeProto()).tensor_type for name in proto.output]
+
+
+def _result_shapes(node: Node, inputs: list[Any]) -> Shapes:
+    arrays = {str(index): x for index, x in enumerate(inputs) if isinstance(x, np.ndarray)}
+    types = {
+        name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in arrays.items()
+    }
+    data = {
+        name: onnx.numpy_helper.from_array(x)
+        for name, x in arrays.items()
+        if x.size <= _MOST_NUMBERS_IN_A_SHAPE
+    }
+    results = _inferred(node, types, data)
+    is_known = all(result.HasField("shape") for result in results) and all(
+        axis.HasField("dim_value") and axis.dim_value >= 0
+        for result in results
+        for axis in result.shape.dim
+    )
+    return [[axis.dim_value for axis in result.shape.dim] for result in results] if is_known else []
 
 
 def _operands(value: Value) -> list[Value]:
@@ -78,7 +113,8 @@ class Constants:
         inputs = [self._results.get(value) if value else None for value in node.inputs]
         if node.operator == "CastLike":
             inputs[1] = np.zeros(0, self._dtype(node.given()[1]))
-        self.file.spend(work_to_evaluate(node, inputs), f"the {node.operator} node {node.name!r}")
+        work = work_to_evaluate(node, inputs, lambda: _result_shapes(node, inputs))
+        self.file.spend(work, f"the {node.operator} node {node.name!r}")
         attributes = dict(node.attributes)
         for name, attribute in attributes.items():
             if attribute.type == attribute.TENSOR:  # it would look for external data by itself
@@ -112,9 +148,4 @@ class Constants:
             if source
         }
         self.file.spend(work_to_inspect(node), "finding a type")
-        with suppress(Exception):  # onnx has several, for unknown operators and types
-            schema = onnx.defs.get_schema(node.operator, node.opset)
-            proto = _proto(node, node.attributes.items())
-            found = onnx.shape_inference.infer_node_outputs(schema, proto, types)
-            return found[f"y{value.index}"].tensor_type.elem_type
-        return 0
+        return _inferred(node, types, {})[value.index].elem_type

@@ -1,9 +1,9 @@
-"""The operators that `load_onnx` evaluates, and a bound on the work of each before it runs.
+"""A bound on the work of each operator that `load_onnx` evaluates, before it runs.
 
 Work is counted in numbers read or written, so it bounds both memory and time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,24 +14,35 @@ from .onnx_graph import Node
 _WORK_PER_ARRAY = 512
 _WORK_IN_PYTHON = 128  # for each number, where onnx's evaluator loops over them
 _BLAS_TERMS_PER_WORK = 256
+_WORK_TO_INTERPOLATE = 8
 _MOST_AXES = 64
 
-# Their results are no larger than their inputs together.
+Shapes = Sequence[Sequence[int]]
+
+# Their results are about as large as their inputs together, or smaller.
 _NOT_GROWING = {
-    "Abs", "ArgMax", "ArgMin", "Cast", "CastLike", "Ceil", "Compress", "Concat",
-    "ConcatFromSequence", "Constant", "Cos", "CumSum", "Elu", "Exp", "Flatten", "Floor",
-    "HardSigmoid", "Identity", "IsInf", "IsNaN", "LeakyRelu", "Log", "LogSoftmax",
-    "LpNormalization", "Neg", "Not", "Reciprocal", "ReduceL1", "ReduceL2", "ReduceMax",
-    "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare", "Relu", "Reshape",
-    "Round", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceInsert", "Shape",
-    "Sigmoid", "Sign", "Sin", "Size", "Slice", "Softmax", "Softplus", "Softsign", "Sqrt",
-    "Squeeze", "Tanh", "Transpose", "Unsqueeze",
+    "Abs", "Acos", "Acosh", "ArgMax", "ArgMin", "Asin", "Asinh", "Atan", "Atanh", "BitCast",
+    "BitwiseNot", "Cast", "CastLike", "Ceil", "Celu", "Compress", "Concat", "ConcatFromSequence",
+    "Constant", "Cos", "Cosh", "CumProd", "CumSum", "DepthToSpace", "DynamicQuantizeLinear", "Elu",
+    "Exp", "Expm1", "Flatten", "Floor", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool",
+    "HardSigmoid", "HardSwish", "Hardmax", "Identity", "IsInf", "IsNaN", "LeakyRelu", "Log",
+    "Log1p", "LogSoftmax", "LpNormalization", "MeanVarianceNormalization", "Mish", "Neg", "Not",
+    "Optional", "OptionalGetElement", "OptionalHasElement", "Reciprocal", "ReduceL1", "ReduceL2",
+    "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd",
+    "ReduceSum", "ReduceSumSquare", "Relu", "Reshape", "Round", "Selu", "SequenceAt",
+    "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength",
+    "Shape", "Shrink", "Sigmoid", "Sign", "Sin", "Sinh", "Size", "Slice", "Softmax", "Softplus",
+    "Softsign", "SpaceToDepth", "Sqrt", "Squeeze", "Swish", "Tan", "Tanh", "ThresholdedRelu",
+    "Transpose", "Unsqueeze",
 }  # fmt: skip
 _BROADCASTING = {
-    "Add", "And", "Clip", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max",
-    "Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub", "Sum", "Where", "Xor",
+    "Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Clip", "Div", "Equal",
+    "Greater", "GreaterOrEqual", "LayerNormalization", "Less", "LessOrEqual", "Max", "Mean", "Min",
+    "Mod", "Mul", "Or", "PRelu", "Pow", "RMSNormalization", "Sub", "Sum", "Where", "Xor",
 }  # fmt: skip
-_LOOPING = {"Erf", "GatherElements", "ScatterElements", "TopK"}
+_LOOPING = {"Erf", "GatherElements", "Gelu", "ReverseSequence", "ScatterElements", "TopK", "Unique"}
+# Their work follows numbers that show in no shape.
+_UNBOUNDED = {"RoiAlign", "TfIdfVectorizer"}
 
 
 def _work_to_read(value: Any) -> float:
@@ -69,7 +80,33 @@ def _einsum(node: Node, inputs: Sequence[Any]) -> float:
     return count(size for _, size in axes) * len(inputs)
 
 
-def _work_beyond_reading(node: Node, inputs: Sequence[Any]) -> float:
+def _windowed(node: Node, inputs: Shapes, result: Sequence[int]) -> float:
+    """A convolution or pool: its padded input, and each window's terms."""
+    x, weights = inputs[0], inputs[3 if node.operator == "QLinearConv" else 1 :][:1]
+    kernel = np.array(node.attribute("kernel_shape") or weights[0][2:], float)
+    margins = kernel * np.abs(np.float64(node.attribute("dilations", 1)))
+    margins += np.abs(np.float64(node.attribute("pads", (0, 0)))).reshape(2, -1).sum(0)
+    padded = count([*x[:2], *(x[2:] + margins)])
+    if node.operator == "Conv":  # one product, of the windows laid out by an index for each axis
+        terms = count([*x[:2], *result[2:], *kernel])
+        return padded + count(result) + terms * (len(x) + result[1] / _BLAS_TERMS_PER_WORK)
+    channels = count(x[1:2]) if "Conv" in node.operator else 1
+    return padded + _WORK_IN_PYTHON * max(count(x), count(result)) * count(kernel) * channels
+
+
+def _from_shapes(node: Node, inputs: Shapes, results: Shapes) -> float:
+    size = sum(map(count, [*inputs, *results]))
+    if "kernel_shape" in node.attributes or "Conv" in node.operator.removeprefix("CausalConv"):
+        return _windowed(node, inputs, results[0])
+    if node.operator in ("Resize", "Upsample"):  # one axis at a time
+        largest = count(map(max, inputs[0], results[0]))
+        return _WORK_TO_INTERPOLATE * largest + _WORK_PER_ARRAY * sum(results[0])
+    if node.operator in ("CenterCropPad", "OneHot"):
+        return size
+    return size * (size + _WORK_PER_ARRAY)  # as if each of its numbers met every other
+
+
+def _work_beyond_reading(node: Node, inputs: Sequence[Any], infer: Callable[[], Shapes]) -> float:
     shapes = [x.shape for x in inputs if isinstance(x, np.ndarray)]
     call: list[Any] = [node.operator, *inputs]
     match call:
@@ -105,12 +142,17 @@ def _work_beyond_reading(node: Node, inputs: Sequence[Any]) -> float:
             axis = node.attribute("axis", 1)
             if all(shape in ((), (1,), x.shape[axis:][:1]) for shape in shapes[1:]):
                 return 0
+        case "BatchNormalization" | "InstanceNormalization", x, *_:
+            if all(shape == x.shape[1:2] for shape in shapes[1:]):
+                return 0
         case "Pad", *_:
             return _padded(node, *inputs)
-        case "MatMul" | "Gemm", *_:
+        case "MatMul" | "Gemm", *_ if node.operator == "MatMul" or max(map(len, shapes)) < 3:
             return _product(node, *inputs)
         case "Einsum", *_:
             return _einsum(node, inputs)
+    if node.operator not in _UNBOUNDED and (results := infer()):
+        return _from_shapes(node, shapes, results)
     raise ValueError(
         f"its constants must come from operators whose work load_onnx can bound, got "
         f"{node.operator} in node {node.name!r}: store the result as an initialiser"
@@ -122,8 +164,9 @@ def work_to_inspect(node: Node) -> float:
     return _WORK_IN_PYTHON * ends + sum(part.ByteSize() for part in node.attributes.values())
 
 
-def work_to_evaluate(node: Node, inputs: Sequence[Any]) -> float:
+def work_to_evaluate(node: Node, inputs: Sequence[Any], infer: Callable[[], Shapes]) -> float:
+    """`infer` gives the shapes of its results, or none if they cannot be known."""
     if abs(node.attribute("axis", 0)) > _MOST_AXES:  # the evaluator would add as many
         raise ValueError(f"the axis of node {node.name!r} must exist, got {node.attribute('axis')}")
     reading = sum(map(_work_to_read, inputs))
-    return work_to_inspect(node) + reading + _work_beyond_reading(node, inputs)
+    return work_to_inspect(node) + reading + _work_beyond_reading(node, inputs, infer)

@@ -79,16 +79,17 @@ def _left_to_the_call(
         name, origin = inputs[role].name, origins.of(inputs[role])
         if inputs[role] in origins.unreadable:
             raise origins.unreadable[inputs[role]]
-        if origin == Origin.FIXED:
+        if origin == Origin.FIXED and origins.nonzero(inputs[role]):
             raise ValueError(
                 f"{role} must be zero or come from the model's inputs, as a layer holds no state, "
-                f"got {name!r}, which no input's values reach and is not provably zero: "
+                f"got {name!r}, a constant other than zero: "
                 f"use {kind}.from_onnx and pass it as the state"
             )
-        if origin == Origin.DOUBTFUL:
+        if origin in (Origin.FIXED, Origin.DOUBTFUL):
+            state = "(initial_h, initial_c)" if kind == "LSTM" else role
             yield (
-                f"its {role}, {name!r}, may hold fixed numbers other than zero, but a layer "
-                f"starts from zero: pass it as the state"
+                f"its {role}, {name!r}, may hold numbers other than zero that no input gives, but "
+                f"a layer starts from zero: unless it is zero, call layer(x, state={state})"
             )
     lengths = inputs.get("sequence_lens")
     if lengths and (lengths.is_constant or origins.of(lengths) < Origin.CARRIED):

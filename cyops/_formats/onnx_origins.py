@@ -1,4 +1,4 @@
-"""Whether a value of an ONNX graph is zero, or follows the numbers in the model's inputs.
+"""Whether a value of an ONNX graph is zero, is not, or follows the numbers in the model's inputs.
 
 An input's shape and type do not count: a learned state repeated for the batch is still fixed.
 """
@@ -23,18 +23,29 @@ class Origin(IntEnum):
     INPUT = 4
 
 
+class NonZero(IntEnum):
+    """How many of a value's numbers are shown not to be zero."""
+
+    NONE = 0
+    SOME = 1
+    ALL = 2
+
+
 _WORK_PER_SOURCE = 16
 
 _SHAPE_ONLY = {
     "ConstantOfShape", "EyeLike", "OptionalHasElement", "RandomNormalLike", "RandomUniformLike",
     "SequenceLength", "Shape", "Size",
 }  # fmt: skip
+# These keep each number of their first input zero or not zero, and take numbers from no other.
+_FAITHFUL = {
+    "Abs", "Cast", "CastLike", "Expand", "Flatten", "Identity", "Neg", "Reshape", "Squeeze", "Tanh",
+    "Tile", "Transpose", "Unsqueeze",
+}  # fmt: skip
 # These keep zeros, and take numbers from their first input only.
-_KEEPING = {
-    "Abs", "Cast", "CastLike", "CenterCropPad", "ConcatFromSequence", "Expand", "Flatten",
-    "Identity", "Neg", "Optional", "OptionalGetElement", "ReduceMean", "ReduceSum", "Relu",
-    "Reshape", "ReverseSequence", "Split", "SplitToSequence", "Sqrt", "Squeeze", "Tanh", "Tile",
-    "Transpose", "Trilu", "Unsqueeze",
+_KEEPING = _FAITHFUL | {
+    "CenterCropPad", "ConcatFromSequence", "Optional", "OptionalGetElement", "ReduceMean",
+    "ReduceSum", "Relu", "ReverseSequence", "Split", "SplitToSequence", "Sqrt", "Trilu",
 }  # fmt: skip
 # So do these, and their second input picks which.
 _PICKING = {"Compress", "Gather", "GatherElements", "GatherND", "SequenceAt", "Slice"}
@@ -70,10 +81,14 @@ class Origins:
     def __init__(self, constants: Constants) -> None:
         self._constants = constants
         self._known: dict[Value, Origin] = {}
+        self._nonzero: dict[Value, NonZero] = {}
         self.unreadable: dict[Value, Exception] = {}
 
     def of(self, value: Value) -> Origin:
         return fold(value, self._known, _needs, self._find)
+
+    def nonzero(self, value: Value) -> NonZero:
+        return fold(value, self._nonzero, _needs, self._find_nonzero)
 
     def _array(self, value: Value) -> Array | None:
         """A constant far upstream of a state need not be readable; it then proves nothing."""
@@ -113,6 +128,8 @@ class Origins:
         if operator in _JOINING or operator == "If":
             parts = sources[1:] if operator == "If" else node.given(*_JOINING[operator])
             origins = set(map(self.of, parts))
+            if node.attribute("value"):  # what Pad adds, before opset 11
+                origins.add(Origin.FIXED)
             is_choice = operator in ("If", "Where") and max(origins) > Origin.ZERO
             if is_choice and self._highest(sources[:1]) == Origin.INPUT:
                 return Origin.INPUT
@@ -155,3 +172,35 @@ class Origins:
             if (entries == entries[:1]).all():
                 return Origin.FIXED
         return chooser
+
+    def _find_nonzero(self, value: Value) -> NonZero:
+        node = value.node if isinstance(value, Output) else None
+        if node and node.operator in ("Expand", "Tile"):  # which need not be made
+            return self.nonzero(node.given()[0])
+        if node and node.operator == "ConstantOfShape":
+            return NonZero.ALL if self._constants.fill(node).any() else NonZero.NONE
+        if value.is_constant:
+            array = self._array(value)
+            if array is None or not array.any():
+                return NonZero.NONE
+            return NonZero.ALL if array.all() else NonZero.SOME
+        return self._nonzero_result(node, _sources(value)) if node else NonZero.NONE
+
+    def _nonzero_result(self, node: Node, sources: list[Value]) -> NonZero:
+        operator, parts = node.operator, map(self.nonzero, sources)
+        if operator in _FAITHFUL or operator == "Div":
+            return next(parts)
+        if operator in _PICKING or operator == "Split":
+            return NonZero.ALL if next(parts) == NonZero.ALL else NonZero.NONE
+        if operator == "Concat":
+            shown = set(parts)
+            return shown.pop() if len(shown) == 1 else NonZero.SOME
+        if operator == "Mul":
+            shown = set(parts)
+            return min(shown) if NonZero.ALL in shown else NonZero.NONE
+        if operator in ("Add", "Sub", "Sum", "Cos", "Exp", "Sigmoid"):
+            terms = [value for value in sources if self.of(value) != Origin.ZERO]
+            if operator in ("Cos", "Exp", "Sigmoid"):
+                return NonZero.NONE if terms else NonZero.ALL
+            return self.nonzero(terms[0]) if len(terms) == 1 else NonZero.NONE
+        return NonZero.NONE

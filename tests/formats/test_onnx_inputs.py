@@ -58,6 +58,7 @@ BY_SHAPE = "size = Size(X); many = Greater(size, two); "
         "h = Add(zeros, zero)",
         "h = Mul(zeros, learned)",
         "h = Mul(given, zero)",
+        "small = Neg(zeros); both = Concat<axis = 0>(small, zeros); h = Gather(both, first)",
         "h = Sub(learned, learned)",
         "like = CastLike(zero, X); h = Expand(like, shape)",
         "nothing = Mul(table, zero); h = Gather(nothing, ids)",
@@ -79,7 +80,7 @@ def test_a_state_that_is_provably_zero_loads(tmp_path, text):
         "n = Cast<to = 7>(flag); a = Add(n, first); b = Add(a, n); row = Slice(table, a, b); "
         "h = Expand(row, shape)",
         "both = Concat<axis = 0>(given, zeros); h = Gather(both, first)",
-        "odd = Hardmax(learned); h = Mul(odd, given)",  # a constant that is never evaluated
+        "odd = Hardmax(learned); h = Mul(odd, given)",
         choice("flag", "learned", "zeros"),
         BY_SHAPE + choice("many", "given", "zeros"),
     ],
@@ -99,17 +100,50 @@ def test_a_state_from_the_inputs_is_left_to_the_call(tmp_path, text):
         "h = Sigmoid(zeros)",
         "h = CastLike(learned, X)",
         "none = Mul(given, zero); h = Add(none, learned)",
-        "size = Size(X); n = Cast<to = 1>(size); h = Add(zeros, n)",
-        "h = RandomNormalLike(given)",
         "h = Gather(repeated, ids)",
         "n = Shape(ids); at = ConstantOfShape<value = int64[1] {1}>(n); h = Gather(table, at)",
-        BY_SHAPE + "h = Where(many, learned, zeros)",
-        BY_SHAPE + choice("many", "learned", "zeros"),
+        "ones = Exp(zeros); some = Relu(learned); h = Mul(ones, some)",
+        "row = Expand(learned, shape); h = Concat<axis = 0>(zeros, row)",
     ],
 )
-def test_a_state_that_no_input_reaches_is_refused(tmp_path, text):
+def test_a_state_shown_to_be_a_constant_other_than_zero_is_refused(tmp_path, text):
     with pytest.raises(ValueError, match=r"node 'gru' .* initial_h must be zero .* 'h'"):
         load_model(with_state(text), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_zero"),
+    [
+        ("h = Sin(zeros)", True),
+        ("a = Exp(zeros); b = Cos(zeros); h = Sub(a, b)", True),
+        ("a = Exp(zeros); b = Neg(a); h = Relu(b)", True),
+        ("both = Concat<axis = 0>(zeros, learned); h = Gather(both, first)", True),
+        (BY_SHAPE + "h = Where(many, zeros, learned)", True),
+        (BY_SHAPE + choice("many", "learned", "zeros"), False),
+        ("size = Size(X); n = Cast<to = 1>(size); h = Add(zeros, n)", False),
+        ("h = RandomNormalLike(given)", False),
+    ],
+)
+def test_a_state_that_is_only_not_proved_zero_loads_with_a_warning(tmp_path, text, is_zero):
+    model = with_state(text)
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.warns(UserWarning, match=r"node 'gru' .* 'h', .* layer\(x, state=initial_h\)"):
+        layer = cyops.load_onnx(tmp_path / "model.onnx")["gru"]
+    model.graph.output.append(onnx.helper.make_empty_tensor_value_info("h"))
+    want, state = run_in_onnx_runtime(model, INPUTS)
+    assert_close(layer(INPUTS["X"], state=None if is_zero else state)[1], want)
+
+
+def test_zeros_padded_by_an_attribute_are_not_zero(tmp_path):
+    def load(value):
+        text = f"""shape = Shape(given); zeros = ConstantOfShape(shape);
+            h = Pad<pads = [0, 0, 1, 0, 0, -1], value = {value}>(zeros)"""
+        model = make_model([*nodes_of(text), gru(state="h")], WEIGHTS, INPUTS, opset=10)
+        return load_model(model, tmp_path)
+
+    assert list(load(0.0)) == ["gru"]
+    with pytest.raises(UserWarning, match="initial_h, 'h', may hold numbers"):
+        load(0.5)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +156,7 @@ def test_a_state_that_no_input_reaches_is_refused(tmp_path, text):
     ],
 )
 def test_a_state_that_may_be_partly_fixed_warns(tmp_path, text):
-    with pytest.raises(UserWarning, match=r"node 'gru' .* initial_h, 'h', may hold fixed"):
+    with pytest.raises(UserWarning, match=r"node 'gru' .* initial_h, 'h', may hold numbers"):
         load_model(with_state(text), tmp_path)
 
 
@@ -184,6 +218,64 @@ def test_a_learned_state_exported_by_pytorch_is_refused(tmp_path, way):
         cyops.load_onnx(tmp_path / "model.onnx")
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", ["default", "given", "encoded"])
+def test_packed_exports_load_without_a_warning(tmp_path, way):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = torch.nn.GRU(4, 6)
+
+        def forward(self, x, lengths, h):
+            h = self.gru(x)[1] if way == "encoded" else h if way == "given" else None
+            packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+            y, h = self.gru(packed, h)
+            return torch.nn.utils.rnn.pad_packed_sequence(y)[0], h
+
+    x, lengths, h = INPUTS["X"], np.int64([2, 5, 3]), INPUTS["given"]
+    model, arguments = Model(), tuple(map(torch.tensor, (x, lengths, h)))
+    torch.onnx.export(
+        model, arguments, tmp_path / "model.onnx", dynamo=False, input_names=["x"],
+        dynamic_axes={"x": [0, 1]},
+    )  # fmt: skip
+    *_, layer = load_model(onnx.load(tmp_path / "model.onnx"), tmp_path).values()
+    state = {"default": None, "given": h, "encoded": layer(x)[1]}[way]
+    assert_close(layer(x, lengths, state)[1], model(*arguments)[1].detach())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "W = Conv<pads = [1, 1]>(V, kernel)",
+        "W = ConvTranspose<pads = [1, 1]>(V, kernel)",
+        'W = Resize<mode = "linear">(half, , scales)',
+        "W = AveragePool<kernel_shape = [3], pads = [1, 1]>(V)",
+        "wide = Concat<axis = 2>(V, V); W = MaxPool<kernel_shape = [2], strides = [2]>(wide)",
+        "W = BatchNormalization(V, gain, gain, gain, gain)",
+        "W = LayerNormalization(V, row)",
+        "W = PRelu(V, row)",
+        "W = Selu(V)",
+        "W = OneHot(places, depth, pair)",
+        "spectrum = DFT<axis = 1>(column); W = ReduceL2<axes = [3], keepdims = 0>(spectrum)",
+    ],
+    ids=lambda text: nodes_of(text)[-1].op_type,
+)
+def test_weights_from_any_operator_whose_work_has_a_bound(tmp_path, text):
+    rng, V = np.random.default_rng(1), WEIGHTS["W"]
+    constants = {
+        "V": V, "R": WEIGHTS["R"], "B": WEIGHTS["B"], "half": V[..., :2], "column": V[..., None],
+        "kernel": rng.uniform(-0.2, 0.2, (18, 18, 3)).astype("f"), "scales": np.float32([1, 1, 2]),
+        "gain": rng.uniform(0.5, 1, 18).astype("f"), "row": V[0, 0], "pair": V[0, 0, :2],
+        "places": rng.integers(4, size=(1, 18)), "depth": np.array(4),
+    }  # fmt: skip
+    model = make_model([*nodes_of(text), gru()], constants, INPUTS)
+    layer = load_model(model, tmp_path)["gru"]
+    assert_close(layer(INPUTS["X"])[1], *run_in_onnx_runtime(model, INPUTS))
+
+
 @pytest.mark.parametrize("like", ["X", "declared_nowhere"])
 def test_weights_take_the_type_of_a_value_known_only_at_run_time(tmp_path, like):
     constants = WEIGHTS | {"W64": WEIGHTS["W"].astype(np.float64)}
@@ -241,7 +333,7 @@ def test_recurrences_written_as_loops(tmp_path, operator):
         load(nodes_of("next = Tanh(h)"), "given")
     for initial in ("given", "zeros"):
         assert list(load([gru(state="h")], initial)) == ["a", "gru", "b"]
-    with pytest.raises(UserWarning, match="initial_h, 'h', may hold fixed"):
+    with pytest.raises(UserWarning, match="initial_h, 'h', may hold numbers"):
         load([gru(state="h")], "learned")
 
 

@@ -32,6 +32,11 @@ SMALL = {
     "indices": np.zeros((20000, 1), np.int64),
     "stop": np.array(2**30),
     "step": np.array(1),
+    "signal": np.ones((1, 1, 20000), "f"),
+    "taps": np.ones((1, 1, 10000), "f"),
+    "tall": np.ones((20000, 1, 1), "f"),
+    "scales": np.float32([1, 20000, 1]),
+    "pair": np.float32([0, 1]),
 }
 
 
@@ -50,6 +55,13 @@ SMALL = {
         "W = Gather(row, indices)",
         "W = GatherND(row, indices)",
         "W = ReduceMean<axes = [0]>(nothing)",
+        "W = Conv(signal, taps)",
+        "W = Conv<pads = [0, 1000000000], strides = [1000000000]>(signal, signal)",
+        "W = ConvTranspose<strides = [100000]>(signal, taps)",
+        "W = MaxPool<kernel_shape = [1], pads = [0, 1000000000]>(R)",
+        "W = Resize(signal, , scales)",
+        "W = OneHot(huge, stop, pair)",
+        "W = DFT(tall, stop)",
         "W = Split<num_outputs = 1000000000>(line)",
         f"W = Concat<axis = 0>({', '.join(['line'] * 5000)})",
     ],
@@ -88,7 +100,10 @@ def test_the_limit_grows_with_the_models_own_data(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("W = MaxPool<kernel_shape = [1], pads = [0, 1000000000]>(R)", "can bound, got MaxPool"),
+        ("W = RoiAlign<sampling_ratio = 1000000>(R, one, step)", "can bound, got RoiAlign"),
+        ("W = Conv<strides = [0]>(signal, signal)", "can bound, got Conv"),
+        ("W = Gemm(tall, tall)", "can bound, got Gemm"),
+        ('W = Constant<value_strings = ["text"]>()', "must compute numbers"),
         ("W = Trilu(line)", "can bound, got Trilu"),
         ("W = Concat<axis = 1000000000>(line)", "axis of node 'W' must exist"),
         ("W = Cast<to = 8>(line)", "must compute numbers"),

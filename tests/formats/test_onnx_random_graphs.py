@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from support import assert_all_close
 from support.onnx_models import (
     constant,
@@ -15,6 +16,8 @@ from support.onnx_models import (
     run_as_node,
     run_in_onnx_runtime,
 )
+
+import cyops
 
 FLOAT = onnx.TensorProto.FLOAT
 
@@ -140,17 +143,21 @@ def outcome(seed, folder):
     copies = [make_node("Identity", [name], [f"state{n}"]) for n, name in enumerate(states)]
     model.graph.node.extend(copies)
     model.graph.output.extend(onnx.helper.make_empty_tensor_value_info(n.output[0]) for n in copies)
+    results = run_in_onnx_runtime(model, graph.inputs)
+    want, states = results[: len(outputs)], results[len(outputs) :]
     try:
         (layer,) = load_model(model, folder).values()
     except UserWarning:
+        with pytest.warns(UserWarning, match=r"call layer\(x, state="):
+            (layer,) = cyops.load_onnx(folder / "model.onnx").values()
+        assert_all_close(run_as_node(layer, graph.inputs["X"], None, *states), want, 1e-4)
         return "warned"
     except ValueError as error:
-        assert "must be zero or come from" in str(error) or "must be a constant" in str(error)
+        is_rightly_nonzero = "must be zero" in str(error) and any(map(np.any, states))
+        assert is_rightly_nonzero or "must be a constant" in str(error)
         return "refused"
 
     # A caller knows to pass a state only if the graph leads to it from an input's values.
-    results = run_in_onnx_runtime(model, graph.inputs)
-    want, states = results[: len(outputs)], results[len(outputs) :]
     reached = set(graph.inputs) - {"X"}
     for each in [*graph.nodes, *copies]:
         inner = [a.g.node[0].input[0] for a in each.attribute if a.HasField("g")]
@@ -164,3 +171,4 @@ def outcome(seed, folder):
 def test_each_agrees_with_onnx_runtime_or_says_why_not(tmp_path):
     outcomes = Counter(outcome(seed, tmp_path) for seed in range(250))
     assert min(outcomes[key] for key in ("from zero", "from a given state", "refused")) >= 25
+    assert outcomes["warned"]
