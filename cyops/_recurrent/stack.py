@@ -43,7 +43,8 @@ class Stack:
         """`weights` runs layer by layer, then by direction, and must not change afterwards.
 
         With `single_step`, each product packs float weights as it goes. That has the same bits, and
-        is quicker if the stack runs over only one step.
+        is quicker if the stack runs over only one step, also in training. Such a stack may be used
+        again after its matrices change in place, but it has copies of the biases and peepholes.
         """
         self.weights = weights
         self.dtype = real_dtype(weights[0].weight_hh)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._checks import Array, whole_numbers
+from .._kernels import host
 from .._lod import Layout, layout_of
 from .._recurrent.kinds import CellWeights, Formula
 from .._recurrent.spec import make_spec
@@ -80,22 +81,26 @@ def _stack(parts: Parts, single_step: bool) -> Stack:
 
 def _packed_layout(rows: int, batch_sizes: Array, unsorted_indices: Array | None) -> Layout:
     """In the caller's order, so states need no sorting. Checked, as anyone can build one."""
-    sizes = whole_numbers("input.batch_sizes", batch_sizes)
-    counts = sizes.tolist()
-    if sizes.ndim != 1 or not counts or counts[-1] < 0 or counts != sorted(counts, reverse=True):
-        raise RuntimeError(f"input.batch_sizes must be counts that never increase, got {sizes}")
-    if sum(counts) != rows:
-        raise RuntimeError(f"input.batch_sizes must sum to the {rows} rows, got {sum(counts)}")
-    positions = np.arange(counts[0], dtype=np.int64)
-    if unsorted_indices is not None:
-        order = whole_numbers("input.unsorted_indices", unsorted_indices)
-        if order.ndim != 1 or not np.array_equal(np.sort(order), positions):
+    measured = host.plain_lengths(batch_sizes)
+    if measured is None:
+        measured = host.plain_lengths(whole_numbers("input.batch_sizes", batch_sizes))
+    counts = measured[0].tolist() if measured else []
+    if not (measured and counts and counts == sorted(counts, reverse=True)):
+        raise RuntimeError(
+            f"input.batch_sizes must be counts that never increase, got {batch_sizes}"
+        )
+    sizes, step_rows, total, batch = measured
+    if total != rows:
+        raise RuntimeError(f"input.batch_sizes must sum to the {rows} rows, got {total}")
+    if unsorted_indices is None:
+        positions = np.arange(batch, dtype=np.int64)
+    else:
+        positions = whole_numbers("input.unsorted_indices", unsorted_indices)
+        if positions.ndim != 1 or sorted(positions.tolist()) != list(range(batch)):
             raise RuntimeError(
-                f"input.unsorted_indices must be an order of {counts[0]} sequences, got {order}"
+                f"input.unsorted_indices must be an order of {batch} sequences, got {positions}"
             )
-        positions = order
-    lengths = (-sizes).searchsorted(-positions)
-    return Layout(lengths, positions, 0, False, sizes.cumsum() - sizes)
+    return Layout((-sizes).searchsorted(-positions), positions, 0, False, step_rows)
 
 
 @lru_cache(maxsize=16)

@@ -42,6 +42,7 @@ def test_a_kernel_folder_uses_only_what_it_is_offered(user):
     [
         ("_formats", "_layers|_ops|torch"),
         ("_recurrent", "_layers|_formats|_ops|torch"),
+        ("_dense", "_layers|_formats|_ops|torch"),
         ("_ops", "_layers|_formats|torch"),
         ("torch", "_layers|_formats"),
     ],

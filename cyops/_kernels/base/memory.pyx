@@ -2,7 +2,8 @@
 #
 # Large allocations are kept for reuse: malloc hands them back to the system, and faulting their
 # pages in again can take a quarter of a training step. These spares never add up to more than
-# MOST_SPARE_BYTES, or than twice the most that was in use at once.
+# MOST_SPARE_BYTES, or than twice the most that was in use at once. They give way when a request
+# here is refused, but not when one of NumPy's is.
 
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc

@@ -48,8 +48,9 @@ cdef Weights describe_weights(matrix, Py_ssize_t units, tuple gate_order):
 
 
 cdef inline void leave_unpacked(Weights* weights) noexcept:
-    """Before `place_weights`, for reals that will be used once. `weights` must then not move."""
-    weights.packed.format = UNPACKED_FORMAT
+    """Before `place_weights`, for weights that will be used once. `weights` must then not move."""
+    if weights.packed.format == REAL_FORMAT:
+        weights.packed.format = UNPACKED_FORMAT
 
 
 cdef void place_weights(Weights* weights, Arena* arena, bint biased) noexcept:
