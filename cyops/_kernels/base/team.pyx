@@ -1,10 +1,10 @@
-# The only parallel region. Each thread works in the kernels' floating-point mode.
+# The only parallel regions. Each thread works in the kernels' floating-point mode.
 #
 # A team is slower than one thread if busy processes hold up its members, or if they share a core.
 # No result depends on who does the work, so each calling thread keeps an account: the CPU time of
 # its teams' useful work, less the time that they took. In debt, it works alone for a while.
 
-from cython.parallel cimport parallel, threadid
+from cython.parallel cimport parallel, prange, threadid
 from libc.stdint cimport uint64_t
 
 from cyops._kernels.base.system cimport *
@@ -107,7 +107,17 @@ cdef void take_tasks(void* given, int thread, int _threads) noexcept nogil:
 cdef void run_tasks(Task task, void* job, Py_ssize_t count, int threads) noexcept nogil:
     """Runs `count` independent tasks. `thread` is below `threads` and may index a workspace.
 
-    Not a `prange`, whose wait at the end would count as useful work.
+    Each turn of the `prange` takes tasks until none is left. With a turn for each task, the wait
+    at the loop's end could not be told from useful work.
     """
     cdef TaskList tasks = TaskList(task, job, count, 0)
-    run_team(take_tasks, &tasks, max(1, min(threads, count)))
+    threads = max(1, min(threads, count))
+    if works_alone(threads):
+        run_thread(take_tasks, &tasks, 0, 1)
+        return
+    cdef atomic_llong useful = 0
+    cdef double start = wall_seconds()
+    cdef int turn
+    for turn in prange(threads, num_threads=threads, schedule="static"):
+        run_member(take_tasks, &tasks, turn, &useful)
+    settle(start, 1e-9 * atomic_load(&useful))
