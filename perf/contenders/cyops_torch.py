@@ -6,7 +6,7 @@ import torch
 
 import cyops.torch
 from perf.cases import CTC, Recurrent
-from perf.contenders import Entry, pytorch
+from perf.contenders import Entry, drop_in, pytorch
 from perf.contenders.torch_modules import drop_in_entry
 
 VERSION = ""
@@ -15,7 +15,7 @@ VERSION = ""
 def entries(case: Recurrent | CTC, threads: int) -> Iterator[Entry]:
     torch.set_num_threads(threads)
     cyops.set_num_threads(threads)
-    if case.group == "training":
+    if not drop_in(case):
         pytorch.mode.close()
         kind = getattr(cyops.torch, case.cell)
         yield pytorch.module_entry("cyops.torch", kind, case, packed=case.ragged)
