@@ -76,7 +76,7 @@ def test_gradients_agree_with_finite_differences(rng, name):
     "name", ["lstm-projected", "lstm-reverse", "gru", "gru-activations", "rnn"]
 )
 @pytest.mark.parametrize(("batch", "longest", "units"), [(600, 4, 21), (3, 300, 21), (9, 9, 270)])
-def test_gradients_across_chunks_bundles_and_blocks(rng, name, batch, longest, units):
+def test_gradients_across_chunks_subbatches_and_blocks(rng, name, batch, longest, units):
     """Too large for a difference in every weight, so it takes one in a random direction."""
     layer, lengths = model(name, units + 3, units, np.float64), rng.integers(0, longest, batch)
     x, state = random_input(rng, layer, lengths)

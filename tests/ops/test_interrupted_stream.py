@@ -1,32 +1,11 @@
 """A call of `RowConvStream` that fails can be made again."""
 
-import itertools
-import sys
-
 import numpy as np
 import pytest
 from support import assert_same_bits
+from support.interrupts import interrupted
 
 import cyops
-
-
-def interrupted(call, line):
-    """The result of `call`, or None if it reached its `line`th line of the stream's code."""
-    lines = itertools.count()
-
-    def trace(frame, event, _):
-        if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
-        return trace if frame.f_code.co_filename.endswith("_row_conv_stream.py") else None
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        return call()
-    except KeyboardInterrupt:
-        return None
-    finally:
-        sys.settrace(before)
 
 
 def test_an_interrupt_at_any_line_loses_and_repeats_no_row(rng):
@@ -36,7 +15,7 @@ def test_an_interrupt_at_any_line_loses_and_repeats_no_row(rng):
         with pytest.raises(ValueError, match="x must have shape"):
             stream.push(np.ones((2, 3)))
         line = 0
-        while (y := interrupted(call, line)) is None:
+        while (y := interrupted(call, line, "_row_conv_stream.py")) is None:
             line += 1
         assert line > 3
         parts.append(y)
