@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+# The division of work and 64-bit indices are slow to test, and alike on every instruction set.
+REPEATED := -m kernels -k 'not any_threads and not 2_to_the_31'
 SOURCES := setup.py pyproject.toml $(shell find cyops -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
 .PHONY: example test lint perf sanitize
@@ -12,7 +14,7 @@ example: .venv/built
 test: .venv/built .venv/with-test
 	$(PYTEST)
 	narrower=$$($(BIN)/python -c 'import cyops; print(*cyops._kernels.AVAILABLE_ISAS[:-1])') && \
-	for isa in $$narrower; do echo "== $$isa"; CYOPS_ISA=$$isa $(PYTEST) -m kernels || exit; done
+	for isa in $$narrower; do echo "== $$isa"; CYOPS_ISA=$$isa $(PYTEST) $(REPEATED) || exit; done
 
 lint: .venv/with-lint
 	$(BIN)/ruff check
