@@ -237,7 +237,8 @@ def test_same_bits_on_any_threads_and_in_any_batch(rng, dtype):
     lod = rng.integers(0, 400, 40)
     logits, _, labels, label_lod = arguments = batch(rng, lod, lod // 4, 29, dtype)
     assert_same_on_any_threads(lambda: ctc_loss_and_grad(*arguments))
-    assert_same_on_any_threads(lambda: ctc_greedy_decode(logits, lod)[0])
+    repeated = np.tile(logits, (4, 1)), np.tile(lod, 4)  # enough for threads, even at 16 lanes
+    assert_same_on_any_threads(lambda: ctc_greedy_decode(*repeated)[0])
     pairs = zip(unpack(logits, lod), unpack(labels, label_lod), strict=True)
     alone = zip(*(ctc_loss_and_grad(x, None, own, None) for x, own in pairs), strict=True)
     assert_same_bits(ctc_loss_and_grad(*arguments), [np.concatenate(parts) for parts in alone])
