@@ -14,7 +14,16 @@ pytestmark = pytest.mark.kernels
 @every_model
 @pytest.mark.parametrize(
     ("inputs", "units", "batch", "dtype"),
-    [(1, 1, 1, "f"), (1030, 35, 1, "f"), (515, 130, 11, "f"), (7, 64, 1, "f"), (515, 19, 2, "d")],
+    [
+        (1, 1, 1, "f"),
+        (1030, 35, 1, "f"),
+        (515, 130, 11, "f"),
+        (7, 64, 1, "f"),
+        (515, 19, 2, "d"),
+        (1024, 150, 2, "f"),  # rows that crowd the cache, and tiles of two spacings
+        (2048, 70, 3, "d"),
+        (37, 230, 3, "f"),
+    ],
 )
 def test_both_passes(rng, name, inputs, units, batch, dtype):
     layer = model(name, inputs, units, np.dtype(dtype))

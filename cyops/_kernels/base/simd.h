@@ -77,7 +77,9 @@ typedef int64_t real_bits;
 #endif
 #define SAME(lane, x) (x)
 #define COUNTED(lane, first) ((lane) + (first))
-#define ZIPPED(lane, first) ((first) + (lane) / 2 + (lane) % 2 * LANES)
+#define QUAD (128 / REAL_BITS) /* lanes in 16 bytes, within which shuffles are cheapest */
+#define ZIPPED(lane, at) ((lane) / QUAD * QUAD + (at) + (lane) % QUAD / 2 + (lane) % 2 * LANES)
+#define EVERY_OTHER_QUAD(lane, first) (((lane) / QUAD * 2 + (first)) * QUAD + (lane) % QUAD)
 #define SWAPPED(lane, distance) (((lane) ^ (distance)) % LANES)
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
@@ -188,9 +190,13 @@ SIMD vec vmin(vec a, vec b) { return if_less(a, b, a, b); }
 SIMD vec vmax(vec a, vec b) { return if_less(b, a, a, b); }
 #endif
 
-/* a0 b0 a1 b1 ... from the low or the high halves. */
+/* a0 b0 a1 b1 in each quad, from its low or its high half. */
 SIMD vec zip_low(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(ZIPPED, 0)); }
-SIMD vec zip_high(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(ZIPPED, LANES / 2)); }
+SIMD vec zip_high(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(ZIPPED, QUAD / 2)); }
+
+/* The even or the odd quads of a, and then those of b. */
+SIMD vec even_quads(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(EVERY_OTHER_QUAD, 0)); }
+SIMD vec odd_quads(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(EVERY_OTHER_QUAD, 1)); }
 
 /* columns[k][lane] = from[lane * stride + k], for k below 4, where that beats a full transposition:
  * AVX2 is slow to shuffle across the halves of a vector, but can load them apart. */
@@ -211,6 +217,7 @@ SIMD void load_four_columns(vec *columns, const real *from, ptrdiff_t stride) {
 #define HAS_FOUR_COLUMNS 0
 SIMD void load_four_columns(vec *columns, const real *from, ptrdiff_t stride) { __builtin_trap(); }
 #endif
+#define COLUMNS_AT_ONCE (HAS_FOUR_COLUMNS ? 4 : LANES)
 
 /* In each lane, the lane before it or after it, as if the two vectors were one. */
 SIMD vec previous_lanes(vec low, vec v) { return SHUFFLE(low, v, EACH_LANE(COUNTED, LANES - 1)); }

@@ -10,6 +10,8 @@ cdef extern from "base/simd.h" nogil:
         VECTOR_FILLS_LINE
         TALLEST_COLUMN
         HAS_FOUR_COLUMNS
+        COLUMNS_AT_ONCE
+        QUAD
         REAL_BITS
         EXPONENT_BIAS
     const real ROUNDER
@@ -34,6 +36,8 @@ cdef extern from "base/simd.h" nogil:
     vec vmax(vec a, vec b)
     vec zip_low(vec a, vec b)
     vec zip_high(vec a, vec b)
+    vec even_quads(vec a, vec b)
+    vec odd_quads(vec a, vec b)
     void load_four_columns(vec* columns, const real* source, Py_ssize_t stride)
     vec previous_lanes(vec low, vec v)
     vec next_lanes(vec v, vec high)
@@ -70,14 +74,35 @@ cdef inline void copy_reals(real* target, const real* source, Py_ssize_t count) 
 
 
 cdef inline void transpose(vec* square) noexcept nogil:
-    """Transposes LANES vectors in registers, by log2(LANES) perfect shuffles."""
-    cdef vec zipped[LANES]
-    cdef int i
-    cdef int width = 1
+    """Transposes LANES vectors in registers: whole quads first, and then the lanes of each."""
+    cdef vec mixed[LANES]
+    cdef int i, low
+    cdef int width = QUAD
     while width < LANES:
         for i in range(LANES // 2):
-            zipped[2 * i] = zip_low(square[i], square[i + LANES // 2])
-            zipped[2 * i + 1] = zip_high(square[i], square[i + LANES // 2])
+            low = i // QUAD * 2 * QUAD + i % QUAD
+            mixed[i] = even_quads(square[low], square[low + QUAD])
+            mixed[i + LANES // 2] = odd_quads(square[low], square[low + QUAD])
         for i in range(LANES):
-            square[i] = zipped[i]
+            square[i] = mixed[i]
         width *= 2
+    width = 1
+    while width < QUAD:
+        for i in range(LANES // 2):
+            low = 2 * i // QUAD * QUAD + i % (QUAD // 2)
+            mixed[2 * i] = zip_low(square[low], square[low + QUAD // 2])
+            mixed[2 * i + 1] = zip_high(square[low], square[low + QUAD // 2])
+        for i in range(LANES):
+            square[i] = mixed[i]
+        width *= 2
+
+
+cdef inline void load_columns(vec* columns, const real* source, Py_ssize_t stride) noexcept nogil:
+    """columns[k][lane] = source[lane * stride + k], for k below COLUMNS_AT_ONCE."""
+    cdef int i
+    if HAS_FOUR_COLUMNS:
+        load_four_columns(columns, source, stride)
+    else:
+        for i in range(LANES):
+            columns[i] = load(source + i * stride)
+        transpose(columns)

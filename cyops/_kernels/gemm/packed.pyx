@@ -96,10 +96,10 @@ cdef void fill_strip(
         for k in range(depth):
             store(strip + k * LANES, load_up_to(source + k * depth_stride, lanes, 0))
         return
-    cdef Py_ssize_t done = depth // 4 * 4 if HAS_FOUR_COLUMNS and lanes == LANES else 0
-    for k from 0 <= k < done by 4:
-        load_four_columns(square, source + k, lane_stride)
-        for i in range(4):
+    cdef Py_ssize_t done = depth // COLUMNS_AT_ONCE * COLUMNS_AT_ONCE if lanes == LANES else 0
+    for k from 0 <= k < done by COLUMNS_AT_ONCE:
+        load_columns(square, source + k, lane_stride)
+        for i in range(COLUMNS_AT_ONCE):
             store(strip + (k + i) * LANES, square[i])
     for k from done <= k < depth by LANES:
         for i in range(LANES):

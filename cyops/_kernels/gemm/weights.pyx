@@ -81,6 +81,10 @@ cdef inline Range source_rows(const Weights* weights, Py_ssize_t strip) noexcept
     return Range(first, first + min(<Py_ssize_t>LANES, weights.units - unit))
 
 
+cdef inline Py_ssize_t packed_column(const Weights* weights, int gate, size_t unit) noexcept nogil:
+    return (unit // LANES * weights.gates + gate) * LANES + unit % LANES
+
+
 cdef inline void fill_from_weights(
     const Weights* weights, real* target, Py_ssize_t strip, Range terms
 ) noexcept nogil:

@@ -1,0 +1,128 @@
+# A few rows times weights that are read where they lie, and transposed in registers.
+#
+# Storing the columns would cost more than using them. A tile's lanes take rows of the weights that
+# lie far apart, and the next tile takes the rows after those. So each lane reads one long stretch
+# of memory, which the CPU fetches ahead. The order of summation is that of any other product.
+
+cdef enum:
+    FEW_ROWS = 3
+    ROW_TILE_LANES = 2 * LANES  # with one vector, each multiply-add would wait for the one before
+    # Lines 4 KiB apart share a set, of 8 or 12. A multiple of this stride puts 16 rows in one.
+    CROWDING_BYTES = 4096 * 16 // ROW_TILE_LANES
+
+cdef struct RowTile:
+    real* sums    # (rows, ROW_TILE_LANES), contiguous; written
+    Rows a        # (rows, depth)
+    Rows weights  # (ROW_TILE_LANES, depth)
+    Py_ssize_t depth
+
+
+cdef inline void add_columns(
+    vec* sums, const RowTile* p, int rows, int half, Py_ssize_t first
+) noexcept nogil:
+    """Adds COLUMNS_AT_ONCE terms to the sums of each row, for one half of the lanes."""
+    cdef vec columns[LANES]
+    cdef int i, k
+    load_columns(columns, row_at(p.weights, half * LANES) + held_offset(first), p.weights.stride)
+    for k in range(COLUMNS_AT_ONCE):
+        for i in range(rows):
+            sums[i] = madd(splat(row_at(p.a, i)[first + k]), columns[k], sums[i])
+
+
+cdef inline void finish_half(
+    vec* sums, const RowTile* p, int rows, int half, Py_ssize_t first
+) noexcept nogil:
+    """Adds the last terms, which are too few for `add_columns`, and stores the sums."""
+    cdef vec columns[LANES]
+    cdef const real* source = row_at(p.weights, half * LANES) + first
+    cdef Py_ssize_t k
+    cdef int i
+    if first < p.depth:
+        fill_strip(<real*>columns, source, LANES, p.weights.stride, p.depth - first, 1)
+        for k in range(p.depth - first):
+            for i in range(rows):
+                sums[i] = madd(splat(row_at(p.a, i)[first + k]), columns[k], sums[i])
+    for i in range(rows):
+        store(p.sums + i * ROW_TILE_LANES + half * LANES, sums[i])
+
+
+cdef inline void row_tile(const RowTile* p, int rows) noexcept nogil:
+    """sums = a @ weights.T. `rows` is a constant once inlined.
+
+    Where the rows would crowd a few sets of the first cache, half of the lanes lag behind.
+    """
+    cdef vec leading[FEW_ROWS]
+    cdef vec lagging[FEW_ROWS]
+    cdef Py_ssize_t whole = p.depth // COLUMNS_AT_ONCE * COLUMNS_AT_ONCE
+    cdef bint crowded = p.weights.stride * sizeof(real) % CROWDING_BYTES == 0
+    cdef Py_ssize_t lag = min(whole, 2 * LINE_REALS) if crowded else 0
+    cdef Py_ssize_t k
+    cdef int i
+    for i in range(rows):
+        leading[i] = lagging[i] = splat(0)
+    for k from 0 <= k < lag by COLUMNS_AT_ONCE:
+        add_columns(leading, p, rows, 0, k)
+    for k from lag <= k < whole by COLUMNS_AT_ONCE:
+        add_columns(leading, p, rows, 0, k)
+        add_columns(lagging, p, rows, 1, k - lag)
+    for k from whole - lag <= k < whole by COLUMNS_AT_ONCE:
+        add_columns(lagging, p, rows, 1, k)
+    finish_half(leading, p, rows, 0, whole)
+    finish_half(lagging, p, rows, 1, whole)
+
+
+cdef void any_row_tile(const RowTile* p, Py_ssize_t rows) noexcept nogil:
+    if rows == 1:
+        row_tile(p, 1)
+    elif rows == 2:
+        row_tile(p, 2)
+    else:
+        row_tile(p, FEW_ROWS)
+
+
+cdef void multiply_spaced_units(
+    const Product* p, int gate, Py_ssize_t first_unit, Py_ssize_t spacing
+) noexcept nogil:
+    """One gate's outputs, for a tile of units that are `spacing` apart."""
+    cdef const Weights* weights = p.b.unpacked
+    cdef Rows source = Rows(<real*>weights.source, weights.output_stride)
+    source = rows_from(source, weights.gate_rows[gate] + first_unit, spacing)
+    cdef real sums[FEW_ROWS][ROW_TILE_LANES]
+    cdef Rows addend = p.addend
+    cdef RowTile part
+    cdef Range terms
+    cdef Py_ssize_t run, lane, column, i
+    cdef real total
+    for run in range(run_count(p.b)):
+        terms = piece(p.b.depth, DEPTH_RUN, run)
+        part = RowTile(
+            &sums[0][0], columns_from(p.a, terms.start), columns_from(source, terms.start),
+            terms.stop - terms.start,
+        )
+        any_row_tile(&part, p.rows)
+        for i in range(p.rows):
+            for lane in range(ROW_TILE_LANES):
+                column = packed_column(weights, gate, first_unit + lane * spacing)
+                total = sums[i][lane]
+                if addend.data != NULL:
+                    total += row_at(addend, i)[column]
+                row_at(p.c, i)[column] = total
+        addend = p.c
+
+
+cdef Py_ssize_t multiply_in_place(const Product* p) noexcept nogil:
+    """Does as many of the strips, which are whole blocks, as fill tiles. Returns the next one."""
+    cdef const Weights* weights = p.b.unpacked
+    if not 0 < p.rows <= FEW_ROWS or p.a_step != 1 or weights.depth_stride != 1:
+        return p.strips.start
+    cdef Py_ssize_t first = p.strips.start // weights.gates * LANES
+    cdef Py_ssize_t stop = min(p.strips.stop // weights.gates * LANES, weights.units)
+    cdef Py_ssize_t spacing, unit
+    cdef int gate
+    while stop - first >= ROW_TILE_LANES:
+        spacing = ((stop - first) // ROW_TILE_LANES - 1) | 1  # odd, to spread over the cache's sets
+        for gate in range(weights.gates):
+            for unit in range(first, first + spacing):
+                multiply_spaced_units(p, gate, unit, spacing)
+        first += spacing * ROW_TILE_LANES
+    return first // LANES * weights.gates
