@@ -238,7 +238,10 @@ def test_container_quotas(tmp_path, membership, files, cpus):
 @pytest.mark.parametrize(("cpu", "widest"), [("Dhyana", "avx2"), ("Haswell,-xsave", "baseline")])
 def test_a_cpu_is_judged_by_its_features_whoever_made_it(cpu, widest):
     code = "from cyops._kernels import host; print(host.instruction_sets()[-1])"
-    command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", code]
+    python = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c"]
+    if subprocess.run([*python, "import numpy"], capture_output=True).returncode < 0:
+        pytest.skip("NumPy crashes on this CPU, as when OPENBLAS_CORETYPE names a wider one")
+    command = [*python, code]
     folder = os.path.dirname(os.path.dirname(cyops.__file__))
     environment = {name: value for name, value in os.environ.items() if name != "CYOPS_ISA"}
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
