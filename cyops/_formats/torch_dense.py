@@ -6,17 +6,15 @@ from typing import Any
 from .._checks import compute_dtype
 from .._recurrent.weights import check_names, weight_array
 from .foreign import Parts
+from .torch_layout import check_arguments, keys_under
 
 
 def convert(state_dict: Mapping[str, Any], prefix: str, axes: tuple[str, ...]) -> Parts:
     """`axes` names the constructor's argument for each axis of the weight."""
-    if not isinstance(state_dict, Mapping):
-        got = type(state_dict).__name__
-        raise TypeError(f"state_dict must be a mapping such as module.state_dict(), got {got}")
-    if not isinstance(prefix, str):
-        raise TypeError(f"prefix must be a string, got {prefix!r}")
-    prefix += "." * (prefix + "weight" not in state_dict and prefix + ".weight" in state_dict)
-    keys = {str(key).removeprefix(prefix): key for key in state_dict if str(key).startswith(prefix)}
+    check_arguments(state_dict, prefix)
+    if f"{prefix}weight" not in state_dict and f"{prefix}.weight" in state_dict:
+        prefix += "."
+    keys = keys_under(state_dict, prefix)
     if "weight" not in keys:
         names = [*keys.values()] or [*state_dict]
         raise ValueError(f"state_dict must hold {prefix}weight, got keys such as {names[:8]}")

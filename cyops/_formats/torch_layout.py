@@ -32,16 +32,23 @@ def _full_prefix(state_dict: Mapping[str, Any], prefix: str) -> str:
     )
 
 
-def convert(kind: str, state_dict: Mapping[str, Any], prefix: str, **options: Any) -> Parts:
+def check_arguments(state_dict: Any, prefix: Any) -> None:
     if not isinstance(state_dict, Mapping):
-        raise TypeError(
-            "state_dict must be a mapping such as module.state_dict(), got "
-            + type(state_dict).__name__
-        )
+        got = type(state_dict).__name__
+        raise TypeError(f"state_dict must be a mapping such as module.state_dict(), got {got}")
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, got {prefix!r}")
+
+
+def keys_under(state_dict: Mapping[str, Any], prefix: str) -> dict[str, str]:
+    """Those that start with `prefix`, by the rest of their name."""
+    return {str(key).removeprefix(prefix): key for key in state_dict if str(key).startswith(prefix)}
+
+
+def convert(kind: str, state_dict: Mapping[str, Any], prefix: str, **options: Any) -> Parts:
+    check_arguments(state_dict, prefix)
     prefix = _full_prefix(state_dict, prefix)
-    keys = {str(key).removeprefix(prefix): key for key in state_dict if str(key).startswith(prefix)}
+    keys = keys_under(state_dict, prefix)
     if "weight_ih_l0" not in keys:
         renamed = {field: f"{field}_l0" for field in CellWeights._fields}  # a cell is one layer
         keys = {renamed.get(name, name): key for name, key in keys.items()}

@@ -6,6 +6,7 @@ from support import AWKWARD, assert_same_bits, assert_same_on_any_threads, leave
 from support.memory import measures_memory
 from support.models import (
     CONFIGS,
+    assert_same_in_chunks_and_frames,
     every_model,
     map_state,
     model,
@@ -74,18 +75,7 @@ def test_a_wider_input_product_keeps_small_features(rng):
 @one_way_models
 @both_dtypes
 def test_chunks_and_frames_have_the_bits_of_one_call(rng, name, dtype):
-    layer = narrow(name, dtype, 21, 70)
-    x, initial = random_input(rng, layer, [150])
-    want = layer(x, None, initial)
-
-    state, outputs = initial, []
-    for chunk in np.split(x, [0, 1, 8, 8, 9, 16, 149]):
-        y, state = layer(chunk, None, state)
-        outputs.append(y)
-    assert_same_bits((np.concatenate(outputs), state), want)
-
-    outputs = [layer.step(frame[None], initial) for frame in x]
-    assert_same_bits((np.concatenate(outputs), initial), want)
+    assert_same_in_chunks_and_frames(rng, narrow(name, dtype, 21, 70))
 
 
 @one_way_models

@@ -5,7 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import assert_all_close, assert_same_bits, leaves
-from support.models import both_passes, map_state, model, one_way_models, random_input
+from support.models import (
+    assert_same_in_chunks_and_frames,
+    both_passes,
+    map_state,
+    model,
+    one_way_models,
+    random_input,
+)
 
 import cyops
 
@@ -15,18 +22,7 @@ pytestmark = pytest.mark.kernels
 @one_way_models
 @pytest.mark.parametrize("units", [19, 300])
 def test_chunks_and_frames_have_the_bits_of_one_call(rng, name, units):
-    layer = model(name, units=units)
-    x, initial = random_input(rng, layer, [150])
-    want = layer(x, None, initial)
-
-    state, outputs = initial, []
-    for chunk in np.split(x, [0, 1, 8, 8, 9, 16, 149]):
-        y, state = layer(chunk, None, state)
-        outputs.append(y)
-    assert_same_bits((np.concatenate(outputs), state), want)
-
-    outputs = [layer.step(frame[None], initial) for frame in x]
-    assert_same_bits((np.concatenate(outputs), initial), want)
+    assert_same_in_chunks_and_frames(rng, model(name, units=units))
 
 
 @one_way_models

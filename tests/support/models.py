@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cyops
-from support import leaves
+from support import assert_same_bits, leaves
 
 CONFIGS = {
     "lstm": (cyops.LSTM, {}),
@@ -67,3 +67,17 @@ def both_passes(layer, x, lod, state, **options):
     """The results, and the gradients of half their sum of squares."""
     y, final, backward = layer.vjp(x, lod, state, **options)
     return y, final, backward(y, final)
+
+
+def assert_same_in_chunks_and_frames(rng, layer):
+    x, initial = random_input(rng, layer, [150])
+    want = layer(x, None, initial)
+
+    state, outputs = initial, []
+    for chunk in np.split(x, [0, 1, 8, 8, 9, 16, 149]):
+        y, state = layer(chunk, None, state)
+        outputs.append(y)
+    assert_same_bits((np.concatenate(outputs), state), want)
+
+    outputs = [layer.step(frame[None], initial) for frame in x]
+    assert_same_bits((np.concatenate(outputs), initial), want)
