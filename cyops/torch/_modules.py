@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _frames
+from . import _plans
 from ._operator import Call
 from ._recurrence import MODES, RECURRENCE
 from ._tensors import checked
@@ -114,10 +114,11 @@ class _OnKernels(Leaf, torch.nn.RNNBase):
     # each function that they call.
     @torch.compiler.disable
     def _forward_eagerly(self, sequences: Any, hx: Any) -> tuple[Any, Any]:
-        frame = _frames.signature(self, sequences, hx)
-        return (frame and _frames.run_planned(*frame)) or self._forward(sequences, hx, frame)
+        signature = _plans.signature(self, sequences, hx)
+        planned = signature and _plans.run_planned(signature, sequences)
+        return planned or self._forward(sequences, hx, signature)
 
-    def _forward(self, sequences: Any, hx: Any, frame: Any = None) -> tuple[Any, Any]:
+    def _forward(self, sequences: Any, hx: Any, signature: Any = None) -> tuple[Any, Any]:
         own: Any = self._parameters
         if needs_standard_operators((sequences, hx, *own.values())):
             return run_standard(self.mode.partition("_")[0], super().forward, sequences, hx)
@@ -152,8 +153,8 @@ class _OnKernels(Leaf, torch.nn.RNNBase):
         else:
             inputs = [x, *state, *weights]
             y, *final = RECURRENCE.run(inputs, indices, options)
-            if frame:
-                _frames.remember(frame[0], frame[1], Call(inputs, indices, options))
+            if signature:
+                _plans.remember(signature, Call(inputs, indices, options))
 
         if packed:
             y = PackedSequence(y, *sequences[1:])

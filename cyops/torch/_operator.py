@@ -1,7 +1,9 @@
 """A pair of kernels as a node of autograd's graph, and as operators for `torch.compile`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -12,13 +14,12 @@ from ._tensors import as_tensor, copies
 from ._tracing import needs_standard_operators
 
 _ARGUMENTS = "Tensor[] inputs, Tensor?[] indices, SymInt[] options"
+_form = attrgetter("shape", "dtype")
 
 
 class Call(NamedTuple):
     inputs: Sequence[Tensor]  # differentiable; checked, and of one dtype
-    indices: Sequence[
-        Any
-    ]  # lengths and labels, unchecked; the kernels get them as copies, not tensors
+    indices: Sequence[Any]  # lengths and labels, unchecked; the kernels get copies, not tensors
     options: Sequence[int]
 
 
@@ -73,7 +74,7 @@ class Operator(ABC):
 
     def run(self, inputs: list[Tensor], indices: list[Any], options: list[int]) -> Sequence[Tensor]:
         """The results, from the kernels. In eager calls a `torch.library` operator is too slow."""
-        training = torch.is_grad_enabled() and any([x.requires_grad for x in inputs])
+        training = is_training(inputs)
         if torch.compiler.is_dynamo_compiling():
             outputs = self._forward_op(inputs, [as_tensor(i) for i in indices], options, training)
             return outputs[:-1] if training else outputs
@@ -86,18 +87,17 @@ class Operator(ABC):
         if indices:
             indices = copies(indices)  # the caller may reuse its own before the backward pass
         if training:
-            return Kernels.apply(self, None, (indices, options), *inputs)
+            return Kernels.apply((self, self.outputs, indices, options), *inputs)
         return self.outputs(Call(inputs, indices, options), False)
 
     def outputs(self, call: Call, training: bool) -> list[Tensor]:
-        return [torch.from_numpy(array) for array in self.forward(call, training)]
+        return [*map(torch.from_numpy, self.forward(call, training))]
 
     def gradients(
         self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
-    ) -> list[Tensor]:
+    ) -> Iterable[Tensor]:
         """Those that are `needed`, from the kernels."""
-        arrays = self.backward(call, memo, upstream, needed)
-        return [torch.from_numpy(arrays[i]) for i, need in enumerate(needed) if need]
+        return map(torch.from_numpy, compress(self.backward(call, memo, upstream, needed), needed))
 
     def standard_gradients(
         self, call: Call, upstream: Sequence[Any], needed: Sequence[bool]
@@ -129,7 +129,7 @@ class Operator(ABC):
         return self.outputs(Call(inputs, copies(indices), options), training)
 
     def _compiled_backward(self, inputs: Any, indices: Any, options: Any, *rest: Any) -> Any:
-        return self.gradients(Call(inputs, copies(indices), options), *rest)
+        return [*self.gradients(Call(inputs, copies(indices), options), *rest)]
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         differentiable, indices, ctx.options, _ = inputs
@@ -148,22 +148,27 @@ class Operator(ABC):
         return _spread(gradients, needed), *nothing
 
 
-def _spread(gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
+def is_training(inputs: Sequence[Tensor]) -> bool:
+    if torch.is_grad_enabled():
+        for x in inputs:
+            if x.requires_grad:
+                return True
+    return False
+
+
+def _spread(gradients: Iterable[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
     remaining = iter(gradients)
     return [next(remaining) if need else None for need in needed]
 
 
 class Kernels(torch.autograd.Function):
-    """The eager node. `shortcut`, if any, is a quicker way from the inputs to the outputs."""
+    """The eager node. Its `outputs` is the operator's, or a quicker way to the same."""
 
     @staticmethod
-    def forward(ctx: Any, operator: Operator, shortcut: Any, rest: Any, *inputs: Tensor) -> Any:
-        if shortcut:
-            *results, memo = shortcut(inputs, True)
-        else:
-            *results, memo = operator.outputs(Call(inputs, *rest), True)
-        ctx.operator, ctx.rest = operator, rest
-        ctx.forms = [(x.shape, x.dtype) for x in inputs]
+    def forward(ctx: Any, job: tuple[Operator, Any, Any, Any], *inputs: Tensor) -> Any:
+        operator, outputs, indices, options = job
+        *results, memo = outputs(Call(inputs, indices, options), True)
+        ctx.job = operator, indices, options, [*map(_form, inputs)]
         ctx.save_for_backward(memo, *inputs)
         ctx.set_materialize_grads(len(results) == 1)
         return tuple(results)
@@ -172,15 +177,17 @@ class Kernels(torch.autograd.Function):
     @torch.compiler.disable
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         memo, *inputs = ctx.saved_tensors  # raises if one was freed or edited in place
-        if [(x.shape, x.dtype) for x in inputs] != ctx.forms:  # autograd overlooks `x.data = ...`
+        operator, indices, options, forms = ctx.job
+        if [*map(_form, inputs)] != forms:  # autograd overlooks `x.data = ...`
             raise RuntimeError(
                 "an input or weight of cyops.torch has changed its shape or dtype since the "
                 "forward pass"
             )
-        call, needed = Call(inputs, *ctx.rest), ctx.needs_input_grad[3:]
+        call, needed = Call(inputs, indices, options), ctx.needs_input_grad[1:]
         # In a backward pass, gradients are enabled only by create_graph=True.
+        gradients: Iterable[Tensor]
         if torch.is_grad_enabled() or needs_standard_operators(upstream):
-            gradients = ctx.operator.standard_gradients(call, upstream, needed)
+            gradients = operator.standard_gradients(call, upstream, needed)
         else:
-            gradients = ctx.operator.gradients(call, memo, upstream, needed)
-        return None, None, None, *_spread(gradients, needed)
+            gradients = operator.gradients(call, memo, upstream, needed)
+        return None, *_spread(gradients, needed)

@@ -72,9 +72,9 @@ def cells_of(parts: Parts, weights: list[Any]) -> list[CellWeights]:
     return [CellWeights(*cell) for cell in cells]
 
 
-def _stack(parts: Parts, single_step: bool) -> Stack:
+def _stack(parts: Parts, single_step: bool, cells: Sequence[CellWeights] = ()) -> Stack:
     """From the weights as they are now: no later call reuses it, so it is never stale."""
-    cells = cells_of(parts, [as_array(weight) for weight in parts.weights])
+    cells = cells or cells_of(parts, [as_array(weight) for weight in parts.weights])
     formulas = formulas_of(parts.options.mode, parts.options.directions)
     return Stack(formulas, cells, single_step=single_step)
 
@@ -103,9 +103,8 @@ def _packed_layout(rows: int, batch_sizes: Array, unsorted_indices: Array | None
     return Layout((-sizes).searchsorted(-positions), positions, 0, False, step_rows)
 
 
-@lru_cache(maxsize=16)
-def dense_layout(shape: tuple[int, ...], batch_first: int) -> Layout:
-    return layout_of(shape, None, bool(batch_first))
+def _addresses(weights: Sequence[Tensor]) -> list[int]:
+    return [weight.data_ptr() if weight.is_contiguous() else 0 for weight in weights]
 
 
 def _state(parts: Parts, batch: int, given: Sequence[Tensor | None]) -> list[Any]:
@@ -158,21 +157,22 @@ def run_stack(
 
 
 class _Recurrence(Operator):
-    def forward(self, call: Call, training: bool) -> list[Array]:
+    def forward(self, call: Call, training: bool, cells: Sequence[CellWeights] = ()) -> list[Array]:
+        """`cells`, if given, are the memory of the call's weights."""
         parts = parts_of(call)
         x = as_array(parts.x)
         if call.indices:
             layout = _packed_layout(len(x), *call.indices)
             steps = len(call.indices[0])
         else:
-            layout = dense_layout(x.shape, parts.options.batch_first)
+            layout = layout_of(x.shape, None, bool(parts.options.batch_first))
             steps = x.shape[parts.options.batch_first]
         state = _state(parts, len(layout.lengths), parts.state)
-        stack = _stack(parts, single_step=steps <= 1)
+        stack = _stack(parts, single_step=steps <= 1, cells=cells)
         outputs: list[Any] = run_stack(stack, x, layout, state[: len(parts.state_sizes)], training)
         if training and sum([cell.weight_hh.nbytes for cell in stack.weights]) <= _SMALL_STACK:
             outputs[-1].stack = stack
-            outputs[-1].addresses = [weight.data_ptr() for weight in parts.weights]
+            outputs[-1].addresses = _addresses(parts.weights)
         return outputs
 
     def backward(
@@ -183,7 +183,7 @@ class _Recurrence(Operator):
             owner = self.forward(call, True)[-1]
         parts = parts_of(call)
         x, given, stack = as_array(parts.x), len(parts.state), owner.stack
-        if stack is None or owner.addresses != [weight.data_ptr() for weight in parts.weights]:
+        if stack is None or owner.addresses != _addresses(parts.weights):
             stack = _stack(parts, single_step=True)  # packs nothing; this pass packs transposes
         if upstream[0] is None:
             grad_y = np.zeros((*x.shape[:-1], stack.width), stack.dtype)
