@@ -22,8 +22,11 @@ cdef inline void add_columns(
 ) noexcept nogil:
     """Adds COLUMNS_AT_ONCE terms to the sums of each row, for one half of the lanes."""
     cdef vec columns[LANES]
+    cdef const real* source = row_at(p.weights, half * LANES) + held_offset(first)
     cdef int i, k
-    load_columns(columns, row_at(p.weights, half * LANES) + held_offset(first), p.weights.stride)
+    load_columns(columns, source, p.weights.stride)
+    for i in range(LANES if VECTOR_FILLS_LINE else 0):
+        prefetch(source + i * p.weights.stride + 2 * LINE_REALS)
     for k in range(COLUMNS_AT_ONCE):
         for i in range(rows):
             sums[i] = madd(splat(row_at(p.a, i)[first + k]), columns[k], sums[i])
@@ -32,16 +35,16 @@ cdef inline void add_columns(
 cdef inline void finish_half(
     vec* sums, const RowTile* p, int rows, int half, Py_ssize_t first
 ) noexcept nogil:
-    """Adds the last terms, which are too few for `add_columns`, and stores the sums."""
+    """Adds the last few terms, from columns that start earlier, and stores the sums."""
     cdef vec columns[LANES]
-    cdef const real* source = row_at(p.weights, half * LANES) + first
+    cdef Py_ssize_t start = p.depth - COLUMNS_AT_ONCE  # may lie in the run before
     cdef Py_ssize_t k
     cdef int i
     if first < p.depth:
-        fill_strip(<real*>columns, source, LANES, p.weights.stride, p.depth - first, 1)
-        for k in range(p.depth - first):
+        load_columns(columns, row_at(p.weights, half * LANES) + start, p.weights.stride)
+        for k in range(first, p.depth):
             for i in range(rows):
-                sums[i] = madd(splat(row_at(p.a, i)[first + k]), columns[k], sums[i])
+                sums[i] = madd(splat(row_at(p.a, i)[k]), columns[k - start], sums[i])
     for i in range(rows):
         store(p.sums + i * ROW_TILE_LANES + half * LANES, sums[i])
 
@@ -55,7 +58,7 @@ cdef inline void row_tile(const RowTile* p, int rows) noexcept nogil:
     cdef vec lagging[FEW_ROWS]
     cdef Py_ssize_t whole = p.depth // COLUMNS_AT_ONCE * COLUMNS_AT_ONCE
     cdef bint crowded = p.weights.stride * sizeof(real) % CROWDING_BYTES == 0
-    cdef Py_ssize_t lag = min(whole, 2 * LINE_REALS) if crowded else 0
+    cdef Py_ssize_t lag = min(whole, 4 * LINE_REALS) if crowded else 0
     cdef Py_ssize_t k
     cdef int i
     for i in range(rows):
@@ -113,7 +116,7 @@ cdef void multiply_spaced_units(
 cdef Py_ssize_t multiply_in_place(const Product* p) noexcept nogil:
     """Does as many of the strips, which are whole blocks, as fill tiles. Returns the next one."""
     cdef const Weights* weights = p.b.unpacked
-    if not 0 < p.rows <= FEW_ROWS or p.a_step != 1 or weights.depth_stride != 1:
+    if p.rows > FEW_ROWS or p.b.depth < LANES or p.a_step != 1 or weights.depth_stride != 1:
         return p.strips.start
     cdef Py_ssize_t first = p.strips.start // weights.gates * LANES
     cdef Py_ssize_t stop = min(p.strips.stop // weights.gates * LANES, weights.units)
