@@ -17,8 +17,10 @@ INSTRUCTION_SETS: dict[str, list[str]] = {
     "baseline": [],
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq"],
+    "avx512vnni": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512vnni"],
     "dotprod": ["-march=armv8.2-a+dotprod"],
 }
+INTEGER_VARIANTS = ("avx512vnni", "dotprod")  # change only integer products, which float64 lacks
 
 # The compiler is asked, not the machine: it may cross-compile, or target two CPUs as on macOS.
 AVX_PROBE = """
@@ -118,6 +120,6 @@ setup(
         extension(f"{isa}_float{bits}", kernels, [*flags, f"-DREAL_BITS={bits}"])
         for isa, flags in INSTRUCTION_SETS.items()
         for bits in (32, 64)
-        if (isa, bits) != ("dotprod", 64)  # it changes only int8 products, which float64 lacks
+        if bits == 32 or isa not in INTEGER_VARIANTS
     ],
 )

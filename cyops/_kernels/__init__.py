@@ -38,6 +38,7 @@ if ISA not in AVAILABLE_ISAS:
     )
 
 FLOAT32 = cast("Kernels", import_module(f".{ISA}_float32", __name__))
-_FLOAT64_ISA = "baseline" if ISA == "dotprod" else ISA  # which changes only int8 products
+# These two change only integer products, which float64 lacks.
+_FLOAT64_ISA = {"avx512vnni": "avx512", "dotprod": "baseline"}.get(ISA, ISA)
 FLOAT64 = cast("Kernels", import_module(f".{_FLOAT64_ISA}_float64", __name__))
 KERNELS: dict[np.dtype, "Kernels"] = {np.dtype(np.float32): FLOAT32, np.dtype(np.float64): FLOAT64}

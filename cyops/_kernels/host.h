@@ -12,13 +12,14 @@
 
 /* The CPU itself is asked: __builtin_cpu_supports finds nothing on one whose maker the compiler
    does not know. `registers` are the bits of XCR0 for those that the system must save. */
-static int cpu_has(unsigned extended_features, unsigned registers) {
+static int cpu_has(unsigned in_ebx, unsigned in_ecx, unsigned registers) {
     const unsigned basic_features = bit_AVX | bit_FMA | bit_OSXSAVE;
     unsigned a, b, c, d;
     if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basic_features) != basic_features) return 0;
     __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
     if ((a & registers) != registers) return 0;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & extended_features) == extended_features;
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return 0;
+    return (b & in_ebx) == in_ebx && (c & in_ecx) == in_ecx;
 }
 
 #define YMM_REGISTERS 0x06
@@ -27,11 +28,14 @@ static int cpu_has(unsigned extended_features, unsigned registers) {
 #else
 #define ZMM_REGISTERS 0xe6
 #endif
-#define HAS_AVX2 cpu_has(bit_AVX2, YMM_REGISTERS)
-#define HAS_AVX512 cpu_has(bit_AVX2 | bit_AVX512F | bit_AVX512DQ, ZMM_REGISTERS)
+#define AVX512_FEATURES (bit_AVX2 | bit_AVX512F | bit_AVX512DQ)
+#define HAS_AVX2 cpu_has(bit_AVX2, 0, YMM_REGISTERS)
+#define HAS_AVX512 cpu_has(AVX512_FEATURES, 0, ZMM_REGISTERS)
+#define HAS_VNNI cpu_has(AVX512_FEATURES, bit_AVX512VNNI, ZMM_REGISTERS)
 #else
 #define HAS_AVX2 0
 #define HAS_AVX512 0
+#define HAS_VNNI 0
 #endif
 
 #ifdef DOTPROD_VARIANT /* setup.py has built it. A CPU with sdot has all of Armv8.2 */

@@ -10,7 +10,7 @@ include "base/team.pyx"
 include "base/waiting.pyx"
 
 cdef extern from "host.h" nogil:
-    bint HAS_AVX2, HAS_AVX512, HAS_DOTPROD, HAS_OPENMP
+    bint HAS_AVX2, HAS_AVX512, HAS_VNNI, HAS_DOTPROD, HAS_OPENMP
     const char* COMPILER_VERSION
     int omp_get_max_threads()
     int omp_get_num_procs()
@@ -22,7 +22,10 @@ COMPILER = COMPILER_VERSION.decode()
 
 def instruction_sets():
     """Those that this CPU and its operating system can run, the widest last."""
-    supported = {"baseline": True, "avx2": HAS_AVX2, "avx512": HAS_AVX512, "dotprod": HAS_DOTPROD}
+    supported = {
+        "baseline": True, "avx2": HAS_AVX2, "avx512": HAS_AVX512, "avx512vnni": HAS_VNNI,
+        "dotprod": HAS_DOTPROD,
+    }
     return [name for name in supported if supported[name]]
 
 

@@ -8,6 +8,8 @@ cdef extern from "base/simd_integers.h" nogil:
 
     enum:
         WORD_LANES
+        WORD_REGISTERS
+        NARROW_CHAINS
     const real WHOLE_ROUNDER
 
     words load_words(const void* source)

@@ -2,12 +2,19 @@
  *
  * A word is 32 bits: four bytes, two shorts, or one sum. A product multiplies two words part by part
  * and adds up the parts. A chain holds some products in whatever form is quickest, until they join
- * the sums. Vectors have at most 256 bits, as AVX-512F lacks these instructions.
+ * the sums. Without VNNI vectors have at most 256 bits, as AVX-512F lacks these instructions.
  */
 #pragma once
 #include "simd.h"
 
+#if defined(USE_AVX512) && defined(__AVX512VNNI__)
+#define WORDS_VNNI
+#define WORD_BYTES 64
+#define WORD_REGISTERS 32
+#else
 #define WORD_BYTES (VECTOR_BYTES < 32 ? VECTOR_BYTES : 32)
+#define WORD_REGISTERS 16
+#endif
 #define WORD_LANES (WORD_BYTES / 4)
 
 typedef uint32_t words __attribute__((vector_size(WORD_BYTES), aligned(4), may_alias));
@@ -30,11 +37,36 @@ SIMD words splat_word(const void *from) { return (words){0} + *(const any_word *
 SIMD words held_words(words v) {
 #if defined(WORDS_AVX2) || defined(WORDS_SSE2)
     __asm__("" : "+x"(v));
+#elif defined(WORDS_VNNI)
+    __asm__("" : "+v"(v));
 #endif
     return v;
 }
 
-#ifdef USE_NEON
+/* Whether a chain of bytes has sums of only 16 bits, and so must end every few words. */
+#if defined(WORDS_VNNI) || (defined(USE_NEON) && defined(__ARM_FEATURE_DOTPROD))
+#define NARROW_CHAINS 0
+#else
+#define NARROW_CHAINS 1
+#endif
+
+#if defined(WORDS_VNNI)
+typedef words chain;
+SIMD chain empty_chain(void) { return (chain){0}; }
+
+/* With the intrinsics, GCC copies each sum to another register and back. */
+SIMD chain add_shorts(chain sums, words a, words b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+SIMD chain add_bytes(chain sums, words a, words b) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+SIMD words sum_of_shorts(chain sums) { return sums; }
+SIMD words sum_of_bytes(chain sums) { return sums; }
+
+#elif defined(USE_NEON)
 typedef struct { words low, high; } chain;
 SIMD chain empty_chain(void) { return (chain){{0}, {0}}; }
 
@@ -102,7 +134,9 @@ SIMD void store_scaled(void *c, words sums, float row_scale, const void *scales,
     floats value = __builtin_convertvector((signed_words)sums, floats);
     floats scale = row_scale * *(const floats *)scales;
     floats start = *(const floats *)addend;
-#if defined(WORDS_AVX2)
+#if defined(WORDS_VNNI)
+    *(floats *)c = _mm512_fmadd_ps(value, scale, start);
+#elif defined(WORDS_AVX2)
     *(floats *)c = _mm256_fmadd_ps(value, scale, start);
 #else
     *(floats *)c = value * scale + start;

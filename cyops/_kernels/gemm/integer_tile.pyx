@@ -14,8 +14,8 @@ cdef real NO_ADDEND[INTEGER_VECTORS * WORD_LANES]  # zeros
 
 
 cdef inline int widest_integer_tile(int rows) noexcept nogil:
-    """Sixteen registers hold rows x width chains, a row of B, a word of A and a product."""
-    return min(INTEGER_VECTORS, 14 // (rows + 1))
+    """The registers hold rows x width chains, a row of B, a word of A and a product."""
+    return min(INTEGER_VECTORS, (WORD_REGISTERS - 2) // (rows + 1))
 
 
 cdef inline void add_word(
@@ -38,17 +38,25 @@ cdef inline void add_word(
             sums[0] = add_bytes(sums[0], a, b[j]) if of_bytes else add_shorts(sums[0], a, b[j])
 
 
+cdef inline words zero_correction(const Scaling* scaling, const real* a, int vector) noexcept nogil:
+    """What takes the zero of a row of bytes out of its sums."""
+    cdef words minus_zero = splat_word(a + scaling.row_scale + 1)
+    return minus_zero * load_words(scaling.column_sums + vector * WORD_LANES)
+
+
 cdef inline void integer_tile(
     const Tile* p, const Scaling* scaling, const real* ahead, bint of_bytes, int rows, int vectors
 ) noexcept nogil:
     """The last three arguments are constants once inlined."""
     if vectors > widest_integer_tile(rows):
         return
-    cdef chain chains[2 * INTEGER_ROWS]
-    cdef words sums[2 * INTEGER_ROWS]
+    cdef chain chains[INTEGER_ROWS * INTEGER_VECTORS]
+    cdef words sums[INTEGER_ROWS * INTEGER_VECTORS]
     cdef Py_ssize_t a_offsets[INTEGER_ROWS]
     cdef Py_ssize_t b_offsets[INTEGER_VECTORS]
     cdef int i, j, word
+    cdef bint narrow = of_bytes and NARROW_CHAINS
+    cdef words total
     hold_offsets(a_offsets, rows, p.a.stride)
     hold_offsets(b_offsets, vectors, p.b.stride)
     cdef real* a_k = p.a.data
@@ -59,19 +67,16 @@ cdef inline void integer_tile(
         prefetch(row_at(p.c, i))
         for j in range(vectors):
             chains[i * vectors + j] = empty_chain()
-            if of_bytes:
-                sums[i * vectors + j] = (
-                    splat_word(a_k + a_offsets[i] + scaling.row_scale + 1)
-                    * load_words(scaling.column_sums + j * WORD_LANES)
-                )
+            if narrow:
+                sums[i * vectors + j] = zero_correction(scaling, a_k + a_offsets[i], j)
     while b_k < end:
-        for word in range(CHAIN_WORDS if of_bytes else 1):
+        for word in range(CHAIN_WORDS if narrow else 1):
             if rows > 3 and word % 2 == 0:
                 prefetch_to_l2(b_k + far)
             add_word(chains, of_bytes, a_k, b_k, a_offsets, b_offsets, rows, vectors)
             step_row(&a_k, 1)
             step_row(&b_k, WORD_LANES)
-        for i in range(rows * vectors if of_bytes else 0):
+        for i in range(rows * vectors if narrow else 0):
             sums[i] = sums[i] + sum_of_bytes(chains[i])
             chains[i] = empty_chain()
     cdef Tile tile = p[0]
@@ -80,11 +85,16 @@ cdef inline void integer_tile(
         tile.addend = Rows(&NO_ADDEND[0], 0)
     for i in range(rows):
         for j in range(vectors):
+            if narrow:
+                total = sums[i * vectors + j]
+            elif of_bytes:
+                total = sum_of_bytes(chains[i * vectors + j])
+                total = total + zero_correction(&scaled, row_at(tile.a, i), j)
+            else:
+                total = sum_of_shorts(chains[i * vectors + j])
             store_scaled(
-                row_at(tile.c, i) + j * WORD_LANES,
-                sums[i * vectors + j] if of_bytes else sum_of_shorts(chains[i * vectors + j]),
-                row_at(tile.a, i)[scaled.row_scale], scaled.scales + j * WORD_LANES,
-                row_at(tile.addend, i) + j * WORD_LANES,
+                row_at(tile.c, i) + j * WORD_LANES, total, row_at(tile.a, i)[scaled.row_scale],
+                scaled.scales + j * WORD_LANES, row_at(tile.addend, i) + j * WORD_LANES,
             )
 
 
