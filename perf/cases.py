@@ -335,7 +335,7 @@ CONV1D: list[Case] = [
 TORCH_FRAMES = [
     Recurrent(f"{cell.lower()}{units}b{batch}", cell, units, units, 1, 1, (1,) * batch, "step")
     for cell in GATES
-    for units, batch in [(64, 1), (200, 3), (300, 1), (512, 1), (512, 2), (512, 4), (512, 8)]
+    for units, batch in [(64, 1), (200, 3), (300, 1), (500, 1), (512, 1), (512, 4), (512, 8)]
 ]
 GROUPS: dict[str, list[Case]] = {
     "operators": [

@@ -65,7 +65,7 @@ class Stack:
         x: Array,
         layout: Layout,
         h: Array,
-        c: Array | None,
+        c: Array | None = None,
         trace: Array | None = None,
         slots: Indices | None = None,
     ) -> Array:

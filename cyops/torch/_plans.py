@@ -5,7 +5,7 @@ A later call with the same key needs only the plan.
 """
 
 import ctypes
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,7 @@ class FramePlan(Plan):
         self.layout = layout_of(tuple(parts.x.shape), None, bool(parts.options.batch_first))
         batch = len(self.layout.lengths)
         self.state_shapes = [(len(self.cells), batch, size) for size in parts.state_sizes]
+        self.copiers = [_copier(part) for part in (parts.x, *parts.state)]
         self.latest: tuple[bytes | None, Any] = None, None
 
     def stack(self) -> Stack:
@@ -65,15 +66,18 @@ class FramePlan(Plan):
         return stack
 
     def outputs(self, call: Call, training: bool) -> list[Tensor]:
-        inputs = call.inputs
-        x = as_array(inputs[0])
+        inputs, copiers = call.inputs, self.copiers
+        x = copiers[0](inputs[0])
         if self.given_states == 2:
-            state = [view(inputs[1]).copy(), view(inputs[2]).copy()]
+            state = [copiers[1](inputs[1]), copiers[2](inputs[2])]
         elif self.given_states:
-            state = [view(inputs[1]).copy()]
+            state = [copiers[1](inputs[1])]
         else:
             state = [np.zeros(shape, x.dtype) for shape in self.state_shapes]
-        return [*map(torch.from_numpy, run_stack(self.stack(), x, self.layout, state, training))]
+        if training:
+            return [*map(torch.from_numpy, run_stack(self.stack(), x, self.layout, state, True))]
+        y = self.stack().forward(x, self.layout, *state)
+        return [*map(torch.from_numpy, (y, *state))]
 
 
 _plans: dict[Hashable, Plan] = {}
@@ -82,6 +86,20 @@ _plans: dict[Hashable, Plan] = {}
 def _at_address(weight: Tensor) -> Array:
     memory = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
     return np.ndarray(weight.shape, DTYPES[weight.dtype], memoryview(memory))
+
+
+def _copier(example: Tensor) -> Callable[[Tensor], Array]:
+    """Of tensors with this shape and dtype. For a frame, `view` would take twice as long."""
+    shape, dtype = tuple(example.shape), DTYPES[example.dtype]
+    memory_at = (ctypes.c_char * example.nbytes).from_address
+
+    def copy(tensor: Tensor) -> Array:
+        address = tensor.data_ptr()
+        if not address or tensor.is_neg() or not tensor.is_contiguous():
+            return view(tensor).copy()
+        return np.ndarray(shape, dtype, bytearray(memory_at(address)))
+
+    return copy
 
 
 Signature = tuple[Hashable, list[Tensor], bool]  # the key, the inputs, and whether it is a frame

@@ -58,6 +58,19 @@ def test_they_follow_the_lengths_and_the_batch(form):
 
 
 @frames_and_sequences
+def test_they_take_strided_negated_and_expanded_tensors(lengths):
+    ours, theirs = modules("lstm")
+    x, (h, c) = random_input(ours, lengths=lengths)
+    for change in [
+        lambda t: t,
+        lambda t: torch.stack([t, t], -1)[..., 1],
+        lambda t: t._neg_view(),
+        lambda t: t[:, :1].expand_as(t),
+    ]:
+        assert_same_training(ours, theirs, change(x), (change(h), change(c)))
+
+
+@frames_and_sequences
 def test_they_still_refuse_bad_input(lengths):
     ours, _ = modules("gru")
     x, h = random_input(ours, lengths=lengths)
