@@ -33,7 +33,7 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet 'pip>=25.1'
 
 .venv/built: $(SOURCES) | $(BIN)/python
-	@echo "Compiling the kernels, about a minute"
+	@echo "Compiling the kernels, a minute or two"
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
