@@ -162,7 +162,7 @@ def _spread(gradients: Iterable[Tensor], needed: Sequence[bool]) -> list[Tensor 
 
 
 class Kernels(torch.autograd.Function):
-    """The eager node. Its `outputs` is the operator's, or a quicker way to the same."""
+    """The eager node. A job's `outputs` is its operator's, or a quicker way to the same."""
 
     @staticmethod
     def forward(ctx: Any, job: tuple[Operator, Any, Any, Any], *inputs: Tensor) -> Any:

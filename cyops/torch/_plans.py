@@ -27,7 +27,7 @@ _MOST_PLANS = 256
 class Plan:
     """Its arrays are the memory at the key's addresses, which they do not own.
 
-    They are read only while tensors with that key are held, and so show what is in those now.
+    They are used only while tensors with that key are held, and so show what is in those now.
     """
 
     def __init__(self, call: Call) -> None:
@@ -89,7 +89,7 @@ def _at_address(weight: Tensor) -> Array:
 
 
 def _copier(example: Tensor) -> Callable[[Tensor], Array]:
-    """Of tensors with this shape and dtype. For a frame, `view` would take twice as long."""
+    """What copies tensors of this shape and dtype. For a frame it is quicker than `view`."""
     shape, dtype = tuple(example.shape), DTYPES[example.dtype]
     memory_at = (ctypes.c_char * example.nbytes).from_address
 
@@ -106,7 +106,7 @@ Signature = tuple[Hashable, list[Tensor], bool]  # the key, the inputs, and whet
 
 
 def signature(module: torch.nn.RNNBase, sequences: Any, hx: Any) -> Signature | None:
-    """Of a plain call; None for any other. The key tells only whether the steps are one or not."""
+    """Of a plain call; None for any other. Calls of any length but one step share a key."""
     packed = type(sequences) is PackedSequence
     x = sequences.data if packed else sequences
     if type(x) is not Tensor or x.is_nested or is_followed():

@@ -103,8 +103,8 @@ def _packed_layout(rows: int, batch_sizes: Array, unsorted_indices: Array | None
     return Layout((-sizes).searchsorted(-positions), positions, 0, False, step_rows)
 
 
-def _addresses(weights: Sequence[Tensor]) -> list[int]:
-    return [weight.data_ptr() if weight.is_contiguous() else 0 for weight in weights]
+def _addresses(weights: Sequence[Tensor]) -> list[tuple[int, bool]]:
+    return [(weight.data_ptr(), weight.is_contiguous()) for weight in weights]
 
 
 def _state(parts: Parts, batch: int, given: Sequence[Tensor | None]) -> list[Any]:
@@ -133,7 +133,7 @@ class _TapeOwner(np.ndarray):
     tape: Tape
     batch: int
     stack: Stack | None = None  # a small one, good only while the weights stay at `addresses`
-    addresses: list[int]
+    addresses: list[tuple[int, bool]]
 
 
 # By the byte's address, because autograd may hand back another tensor for it.

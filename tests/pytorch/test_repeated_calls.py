@@ -70,6 +70,19 @@ def test_they_take_strided_negated_and_expanded_tensors(lengths):
         assert_same_training(ours, theirs, change(x), (change(h), change(c)))
 
 
+def test_a_strided_weight_swapped_between_the_passes_acts_as_a_contiguous_one():
+    gradients = []
+    for arrange in (torch.Tensor.contiguous, lambda weight: weight.T.contiguous().T):
+        ours, _ = modules("gru")
+        x, h = random_input(ours)
+        ours.weight_hh_l0.data = arrange(ours.weight_hh_l0.data)
+        ours(x, h)
+        y, _ = ours(x, h)
+        ours.weight_hh_l0.data = arrange(2 * ours.weight_hh_l0.data)
+        gradients.append(torch.autograd.grad(y.sum(), h))
+    assert_match(*gradients)
+
+
 @frames_and_sequences
 def test_they_still_refuse_bad_input(lengths):
     ours, _ = modules("gru")

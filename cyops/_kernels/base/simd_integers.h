@@ -2,7 +2,7 @@
  *
  * A word is 32 bits: four bytes, two shorts, or one sum. A product multiplies two words part by part
  * and adds up the parts. A chain holds some products in whatever form is quickest, until they join
- * the sums. Without VNNI vectors have at most 256 bits, as AVX-512F lacks these instructions.
+ * the sums. Without VNNI, vectors have at most 256 bits, as AVX-512F lacks these instructions.
  */
 #pragma once
 #include "simd.h"

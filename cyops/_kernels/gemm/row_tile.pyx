@@ -7,7 +7,8 @@
 cdef enum:
     FEW_ROWS = 3
     ROW_TILE_LANES = 2 * LANES  # with one vector, each multiply-add would wait for the one before
-    # Lines 4 KiB apart share a set, of 8 or 12. A multiple of this stride puts 16 rows in one.
+    # Lines 4 KiB apart share a set of the first cache, which holds 8 or 12. At a multiple of this
+    # stride, a tile of 16 lanes or more has 16 rows in one set.
     CROWDING_BYTES = 4096 * 16 // ROW_TILE_LANES
 
 cdef struct RowTile:
@@ -114,7 +115,7 @@ cdef void multiply_spaced_units(
 
 
 cdef Py_ssize_t multiply_in_place(const Product* p) noexcept nogil:
-    """Does as many of the strips, which are whole blocks, as fill tiles. Returns the next one."""
+    """Returns the first strip that is left to do. `p.strips` must be whole blocks."""
     cdef const Weights* weights = p.b.unpacked
     if p.rows > FEW_ROWS or p.b.depth < LANES or p.a_step != 1 or weights.depth_stride != 1:
         return p.strips.start
