@@ -65,7 +65,7 @@ class Stack:
         x: Array,
         layout: Layout,
         h: Array,
-        c: Array | None = None,
+        c: Array | None,
         trace: Array | None = None,
         slots: Indices | None = None,
     ) -> Array:

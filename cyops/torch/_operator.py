@@ -1,7 +1,7 @@
 """A pair of kernels as a node of autograd's graph, and as operators for `torch.compile`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
@@ -95,9 +95,10 @@ class Operator(ABC):
 
     def gradients(
         self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
-    ) -> Iterable[Tensor]:
+    ) -> list[Tensor]:
         """Those that are `needed`, from the kernels."""
-        return map(torch.from_numpy, compress(self.backward(call, memo, upstream, needed), needed))
+        arrays = self.backward(call, memo, upstream, needed)
+        return [*map(torch.from_numpy, compress(arrays, needed))]
 
     def standard_gradients(
         self, call: Call, upstream: Sequence[Any], needed: Sequence[bool]
@@ -129,7 +130,7 @@ class Operator(ABC):
         return self.outputs(Call(inputs, copies(indices), options), training)
 
     def _compiled_backward(self, inputs: Any, indices: Any, options: Any, *rest: Any) -> Any:
-        return [*self.gradients(Call(inputs, copies(indices), options), *rest)]
+        return self.gradients(Call(inputs, copies(indices), options), *rest)
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         differentiable, indices, ctx.options, _ = inputs
@@ -156,7 +157,7 @@ def is_training(inputs: Sequence[Tensor]) -> bool:
     return False
 
 
-def _spread(gradients: Iterable[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
+def _spread(gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
     remaining = iter(gradients)
     return [next(remaining) if need else None for need in needed]
 
@@ -185,7 +186,6 @@ class Kernels(torch.autograd.Function):
             )
         call, needed = Call(inputs, indices, options), ctx.needs_input_grad[1:]
         # In a backward pass, gradients are enabled only by create_graph=True.
-        gradients: Iterable[Tensor]
         if torch.is_grad_enabled() or needs_standard_operators(upstream):
             gradients = operator.standard_gradients(call, upstream, needed)
         else:

@@ -74,10 +74,7 @@ class FramePlan(Plan):
             state = [copiers[1](inputs[1])]
         else:
             state = [np.zeros(shape, x.dtype) for shape in self.state_shapes]
-        if training:
-            return [*map(torch.from_numpy, run_stack(self.stack(), x, self.layout, state, True))]
-        y = self.stack().forward(x, self.layout, *state)
-        return [*map(torch.from_numpy, (y, *state))]
+        return [*map(torch.from_numpy, run_stack(self.stack(), x, self.layout, state, training))]
 
 
 _plans: dict[Hashable, Plan] = {}

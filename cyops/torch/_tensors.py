@@ -71,8 +71,8 @@ def copies(numbers: Any) -> Any:
     if isinstance(numbers, Tensor):
         return view(numbers.cpu()).copy()
     if isinstance(numbers, (list, tuple)):
-        return [item if item is None or type(item) is int else copies(item) for item in numbers]
-    return numbers if isinstance(numbers, LoD) else np.array(numbers)
+        return [item if type(item) is int else copies(item) for item in numbers]
+    return numbers if numbers is None or isinstance(numbers, LoD) else np.array(numbers)
 
 
 @torch.compiler.assume_constant_result
