@@ -39,5 +39,5 @@ cdef inline int useful_threads(int threads, double vector_operations) noexcept n
 cdef void run_tasks(Task task, void* job, Py_ssize_t count, int threads) noexcept nogil
 cdef void run_team(TeamWork work, void* job, int threads) noexcept nogil
 cdef void open_barrier(Barrier* barrier) noexcept nogil
-cdef double keep_waiting(Barrier* barrier, long long complete) noexcept nogil
+cdef void keep_waiting(Barrier* barrier, long long complete) noexcept nogil
 cdef void wake_sleepers(Barrier* barrier) noexcept nogil

@@ -7,21 +7,20 @@ cdef enum:
     QUICK_SPINS = 100  # before it is worth looking at the clock
 
 
-cdef inline double wait_for_all(Barrier* barrier, int members) noexcept nogil:
-    """Returns the seconds that it waited, beyond the first few microseconds."""
+cdef inline void wait_for_all(Barrier* barrier, int members) noexcept nogil:
     if members == 1:
-        return 0
+        return
     cdef long long arrival = atomic_fetch_add(&barrier.arrivals, 1) + 1
     cdef long long complete = (arrival + members - 1) // members * members
     if arrival == complete:
         if atomic_load(&barrier.sleepers):
             wake_sleepers(barrier)
-        return 0
+        return
     for _ in range(QUICK_SPINS):
         if atomic_load(&barrier.arrivals) >= complete:
-            return 0
+            return
         relax()
-    return keep_waiting(barrier, complete)
+    keep_waiting(barrier, complete)
 
 
 cdef inline void advance(Barrier* progress) noexcept nogil:

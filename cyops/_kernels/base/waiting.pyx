@@ -14,8 +14,7 @@ cdef void open_barrier(Barrier* barrier) noexcept nogil:
     pthread_cond_init(&barrier.woken, NULL)
 
 
-cdef double keep_waiting(Barrier* barrier, long long complete) noexcept nogil:
-    """Returns the seconds that it waited."""
+cdef void keep_waiting(Barrier* barrier, long long complete) noexcept nogil:
     cdef double start = wall_seconds()
     cdef double spun = 0
     cdef double patience = 0 if atomic_load(&barrier.shares_a_core) else SPIN_SECONDS
@@ -24,7 +23,7 @@ cdef double keep_waiting(Barrier* barrier, long long complete) noexcept nogil:
         spun = wall_seconds() - start
     this_thread.spun += min(spun, SPIN_SECONDS)
     if atomic_load(&barrier.arrivals) >= complete:
-        return spun
+        return
     cdef double used = cpu_seconds()
     pthread_mutex_lock(&barrier.lock)
     barrier.sleepers_core = current_core()
@@ -34,7 +33,6 @@ cdef double keep_waiting(Barrier* barrier, long long complete) noexcept nogil:
     atomic_fetch_add(&barrier.sleepers, -1)
     pthread_mutex_unlock(&barrier.lock)
     this_thread.spun += cpu_seconds() - used
-    return wall_seconds() - start
 
 
 cdef void wake_sleepers(Barrier* barrier) noexcept nogil:

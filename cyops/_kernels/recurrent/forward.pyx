@@ -83,7 +83,9 @@ cdef void write_step(const Forward* run, Py_ssize_t active, Py_ssize_t step) noe
             )
 
 
-cdef void forward_step(Forward* run, Rows z, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
+cdef void forward_step(
+    const Forward* run, Rows z, Py_ssize_t active, Py_ssize_t step
+) noexcept nogil:
     cdef const Weights* second = &run.cell.weights[SECOND]
     cdef Rows h = run.space.h[step & 1]
     cdef Rows new_h = run.space.h[1 - (step & 1)]
@@ -119,15 +121,15 @@ cdef void forward_subbatch(Forward* run) noexcept nogil:
         load_blocks(
             row_at(run.space.h[0], i), row_at(io.h, sequence.slot), run.output_blocks, cell.outputs
         )
-    load_cell_state(run)
+        if cell.traits.has_cell_state:
+            load_blocks(
+                row_at(run.space.c, i), row_at(io.c, sequence.slot), run.blocks, cell.units
+            )
 
     cdef Py_ssize_t active = count
     cdef Py_ssize_t step = 0
     cdef Py_ssize_t rows, done, first
     while active > 0:
-        if run.part.members > 1:
-            run.chunk_start = wall_seconds()
-        run.waited = 0
         rows = project_chunk(run, active, step)
         meet(run)  # h is whole and x may be overwritten
         done = 0
@@ -137,8 +139,6 @@ cdef void forward_subbatch(Forward* run) noexcept nogil:
             done += active
             step += 1
             active = still_active(run, active, step)
-        if run.part.members > 1 and active > 0:
-            rebalance(run, rows)
 
     for i in range(count):
         sequence = forward_sequence(run, i)
@@ -146,7 +146,10 @@ cdef void forward_subbatch(Forward* run) noexcept nogil:
             row_at(io.h, sequence.slot), row_at(run.space.h[sequence.length & 1], i),
             run.output_blocks, cell.outputs,
         )
-    store_cell_state(run)
+        if cell.traits.has_cell_state:
+            copy_blocks(
+                row_at(io.c, sequence.slot), row_at(run.space.c, i), run.blocks, cell.units
+            )
 
 
 cdef void forward_thread(void* given, int thread, int threads) noexcept nogil:
@@ -158,7 +161,6 @@ cdef void forward_thread(void* given, int thread, int threads) noexcept nogil:
     run.part = assign(workload_of(run.cell, run.batch, job.direction_count), thread, threads)
     run.blocks = own_blocks(&run.part, run.cell.units)
     run.output_blocks = own_blocks(&run.part, run.cell.outputs)
-    run.speed = 0
     run.x_per_block = run.cell.inputs // ceil_div(run.cell.units, LANES)
 
     cdef Arena arena = Arena(<uintptr_t>job.workspaces + thread * job.workspace_size)
@@ -166,7 +168,6 @@ cdef void forward_thread(void* given, int thread, int threads) noexcept nogil:
     arena.next = <uintptr_t>job.workspaces + (thread - run.part.member) * job.workspace_size
     cdef ForwardSpace shared = forward_space(&arena, run.cell, run.batch)
     run.space.barrier = shared.barrier
-    run.space.speeds = shared.speeds
     run.space.h = shared.h
     run.space.m = shared.m
 

@@ -21,9 +21,8 @@ cdef struct ForwardJob:
     size_t workspace_size
 
 cdef struct ForwardSpace:
-    # A group shares the first four, in its first member's workspace.
+    # A group shares the first three, in its first member's workspace.
     Barrier* barrier
-    double* speeds  # (members,): blocks of a row in a second
     Rows h[2]  # (subbatch, outputs): a step reads one and writes the other
     Rows m     # (subbatch, units): operand of the second phase
     Rows x     # (chunk, inputs): gathered rows
@@ -46,9 +45,6 @@ cdef struct Forward:
     Py_ssize_t chunk_steps
     Py_ssize_t x_per_block  # reals of an input row that each block prefetches
     bint starts_at_zero  # so that the first recurrent product is known to be zero
-    double chunk_start   # seconds, like the next
-    double waited        # in this chunk
-    double speed         # zero until it is measured
 
 
 cdef ForwardSpace forward_space(Arena* arena, const Cell* cell, const Batch* batch) noexcept nogil:
@@ -58,7 +54,6 @@ cdef ForwardSpace forward_space(Arena* arena, const Cell* cell, const Batch* bat
     cdef ForwardSpace space
     cdef int index
     space.barrier = <Barrier*>take_bytes(arena, sizeof(Barrier))
-    space.speeds = <double*>take_bytes(arena, ceil_div(cell.units, LANES) * sizeof(double))
     space.h[0] = take_rows(arena, subbatch, cell.outputs)
     space.h[1] = take_rows(arena, subbatch, cell.outputs)
     space.m = take_rows(arena, subbatch, cell.units)
@@ -77,18 +72,8 @@ cdef inline const Sequence* forward_sequence(const Forward* run, Py_ssize_t i) n
     return run.batch.sequences + nth(run.sequences, i)
 
 
-cdef inline void load_cell_state(const Forward* run) noexcept nogil:
-    cdef Py_ssize_t i, slot
-    for i in range(run.sequences.count if run.cell.traits.has_cell_state else 0):
-        slot = forward_sequence(run, i).slot
-        load_blocks(row_at(run.space.c, i), row_at(run.io.c, slot), run.blocks, run.cell.units)
-
-
-cdef inline void store_cell_state(const Forward* run) noexcept nogil:
-    cdef Py_ssize_t i, slot
-    for i in range(run.sequences.count if run.cell.traits.has_cell_state else 0):
-        slot = forward_sequence(run, i).slot
-        copy_blocks(row_at(run.io.c, slot), row_at(run.space.c, i), run.blocks, run.cell.units)
+cdef inline void meet(const Forward* run) noexcept nogil:
+    wait_for_all(run.space.barrier, run.part.members)
 
 
 cdef inline real* y_of(
