@@ -204,8 +204,10 @@ SIMD vec odd_quads(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(EVERY_OTHER_QU
 #define HAS_FOUR_COLUMNS 1
 SIMD void load_four_columns(vec *columns, const real *from, ptrdiff_t stride) {
     vec rows[4];
-    for (int i = 0; i < 4; i++)
-        rows[i] = _mm256_loadu2_m128(from + (i + 4) * stride, from + i * stride);
+    for (int i = 0; i < 4; i++) { /* GCC 9 lacks _mm256_loadu2_m128 */
+        vec low = _mm256_castps128_ps256(_mm_loadu_ps(from + i * stride));
+        rows[i] = _mm256_insertf128_ps(low, _mm_loadu_ps(from + (i + 4) * stride), 1);
+    }
     for (int half = 0; half < 2; half++) {
         vec a = half ? _mm256_unpackhi_ps(rows[0], rows[1]) : _mm256_unpacklo_ps(rows[0], rows[1]);
         vec b = half ? _mm256_unpackhi_ps(rows[2], rows[3]) : _mm256_unpacklo_ps(rows[2], rows[3]);
