@@ -1,10 +1,12 @@
-# The only parallel regions. Each thread works in the kernels' floating-point mode.
+# The only parallel region. Each thread works in the kernels' floating-point mode.
 #
 # A team is slower than one thread if busy processes hold up its members, or if they share a core.
-# No result depends on who does the work, so each calling thread keeps an account: the CPU time of
-# its teams' useful work, less the time that they took. In debt, it works alone for a while.
+# So each calling thread compares the time that a team took with the CPU time of the team's work,
+# which is about what one thread would have needed. Once its teams have lost more than a few
+# milliseconds in all, it works alone for a while, and for longer each time that they lose again.
+# No result depends on who does the work.
 
-from cython.parallel cimport parallel, prange, threadid
+from cython.parallel cimport prange
 from libc.stdint cimport uint64_t
 
 from cyops._kernels.base.system cimport *
@@ -14,19 +16,19 @@ cdef extern from "host.h" nogil:
 
 cdef extern from * nogil:
     """
-    typedef struct { double spun, drawn, pause, alone_until; } ThreadAccount;
-    static _Thread_local ThreadAccount this_thread;
+    typedef struct { double waited, lost, backoff, alone_until; } ThreadTimes;
+    static _Thread_local ThreadTimes this_thread;
     """
-    ctypedef struct ThreadAccount:
-        double spun         # CPU seconds that this thread has spent on waiting
-        double drawn        # seconds of CREDIT that its teams have lost
-        double pause        # how many times its last debt it then worked alone
+    ctypedef struct ThreadTimes:
+        double waited   # CPU seconds that this thread has spent at barriers
+        double lost     # seconds that its teams have lost, less what they have gained since
+        double backoff  # seconds of working alone for each second lost beyond TOLERATED_LOSS
         double alone_until
-    ThreadAccount this_thread
+    ThreadTimes this_thread
 
-cdef double CREDIT = 0.005      # seconds that teams may lose, so that a hiccup changes nothing
-cdef double LONGEST_PAUSE = 16  # so that trying again adds a sixteenth, at most
-cdef double MOST_ALONE = 5      # seconds
+cdef double TOLERATED_LOSS = 0.005  # seconds, so that a hiccup changes nothing
+cdef double MOST_BACKOFF = 16       # so that trying a team again adds a sixteenth, at most
+cdef double LONGEST_ALONE = 5       # seconds
 
 cdef bint is_insistent = False
 cdef atomic_llong most_threads = 1
@@ -46,18 +48,17 @@ cdef inline bint works_alone(int threads) noexcept nogil:
     return threads == 1 or (wall_seconds() < this_thread.alone_until and not is_insistent)
 
 
-cdef void settle(double start, double useful_seconds) noexcept nogil:
+cdef void judge_team(double start, double work_seconds) noexcept nogil:
+    """Decides whether, and until when, the next calls work alone."""
     cdef double now = wall_seconds()
-    cdef double loss = now - start - useful_seconds
-    this_thread.drawn = max(0.0, this_thread.drawn + loss)
-    if this_thread.drawn == 0:
-        this_thread.pause = 0
-    elif this_thread.drawn > CREDIT:
-        this_thread.pause = min(max(0.25, 4 * this_thread.pause), LONGEST_PAUSE)
-        this_thread.alone_until = now + min(
-            this_thread.pause * (this_thread.drawn - CREDIT), MOST_ALONE
-        )
-        this_thread.drawn = CREDIT
+    this_thread.lost = max(0.0, this_thread.lost + now - start - work_seconds)
+    cdef double excess = this_thread.lost - TOLERATED_LOSS
+    if this_thread.lost == 0:
+        this_thread.backoff = 0
+    elif excess > 0:
+        this_thread.backoff = min(max(0.25, 4 * this_thread.backoff), MOST_BACKOFF)
+        this_thread.alone_until = now + min(this_thread.backoff * excess, LONGEST_ALONE)
+        this_thread.lost = TOLERATED_LOSS
 
 
 cdef void run_thread(TeamWork work, void* job, int thread, int threads) noexcept nogil:
@@ -67,14 +68,16 @@ cdef void run_thread(TeamWork work, void* job, int thread, int threads) noexcept
     set_float_mode(mode)
 
 
-cdef void run_member(TeamWork work, void* job, int thread, atomic_llong* useful) noexcept nogil:
-    """Adds the nanoseconds of its work to `useful`."""
+cdef void run_member(TeamWork work, void* job, int thread, atomic_llong* worked) noexcept nogil:
+    """Adds the nanoseconds of its work to `worked`."""
     cdef int threads = omp_get_num_threads()
+    if thread >= threads:  # a turn left over, as OpenMP has granted fewer threads
+        return
     if thread == 0 and threads > atomic_load(&most_threads):
         atomic_store(&most_threads, threads)
-    cdef double before = cpu_seconds() - this_thread.spun
+    cdef double before = cpu_seconds() - this_thread.waited
     run_thread(work, job, thread, threads)
-    atomic_fetch_add(useful, <long long>(1e9 * (cpu_seconds() - this_thread.spun - before)))
+    atomic_fetch_add(worked, <long long>(1e9 * (cpu_seconds() - this_thread.waited - before)))
 
 
 cdef void run_team(TeamWork work, void* job, int threads) noexcept nogil:
@@ -82,11 +85,13 @@ cdef void run_team(TeamWork work, void* job, int threads) noexcept nogil:
     if works_alone(threads):
         run_thread(work, job, 0, 1)
         return
-    cdef atomic_llong useful = 0
+    cdef atomic_llong worked = 0
     cdef double start = wall_seconds()
-    with parallel(num_threads=threads):
-        run_member(work, job, threadid(), &useful)
-    settle(start, 1e-9 * atomic_load(&useful))
+    cdef int thread
+    # Chunks of one are dealt out in the order of the threads, so each gets its own number.
+    for thread in prange(threads, num_threads=threads, schedule="static", chunksize=1):
+        run_member(work, job, thread, &worked)
+    judge_team(start, 1e-9 * atomic_load(&worked))
 
 
 cdef struct TaskList:
@@ -107,17 +112,8 @@ cdef void take_tasks(void* given, int thread, int _threads) noexcept nogil:
 cdef void run_tasks(Task task, void* job, Py_ssize_t count, int threads) noexcept nogil:
     """Runs `count` independent tasks. `thread` is below `threads` and may index a workspace.
 
-    Each turn of the `prange` takes tasks until none is left. With a turn for each task, the wait
-    at the loop's end could not be told from useful work.
+    Each thread takes tasks until none is left. With a turn of the `prange` for each task, the wait
+    at the loop's end could not be told from work.
     """
     cdef TaskList tasks = TaskList(task, job, count, 0)
-    threads = max(1, min(threads, count))
-    if works_alone(threads):
-        run_thread(take_tasks, &tasks, 0, 1)
-        return
-    cdef atomic_llong useful = 0
-    cdef double start = wall_seconds()
-    cdef int turn
-    for turn in prange(threads, num_threads=threads, schedule="static"):
-        run_member(take_tasks, &tasks, turn, &useful)
-    settle(start, 1e-9 * atomic_load(&useful))
+    run_team(take_tasks, &tasks, max(1, min(threads, count)))

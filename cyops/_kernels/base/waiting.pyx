@@ -21,7 +21,7 @@ cdef void keep_waiting(Barrier* barrier, long long complete) noexcept nogil:
     while atomic_load(&barrier.arrivals) < complete and spun < patience:
         relax()
         spun = wall_seconds() - start
-    this_thread.spun += min(spun, SPIN_SECONDS)
+    this_thread.waited += min(spun, SPIN_SECONDS)
     if atomic_load(&barrier.arrivals) >= complete:
         return
     cdef double used = cpu_seconds()
@@ -32,7 +32,7 @@ cdef void keep_waiting(Barrier* barrier, long long complete) noexcept nogil:
         pthread_cond_wait(&barrier.woken, &barrier.lock)
     atomic_fetch_add(&barrier.sleepers, -1)
     pthread_mutex_unlock(&barrier.lock)
-    this_thread.spun += cpu_seconds() - used
+    this_thread.waited += cpu_seconds() - used
 
 
 cdef void wake_sleepers(Barrier* barrier) noexcept nogil:
@@ -41,4 +41,4 @@ cdef void wake_sleepers(Barrier* barrier) noexcept nogil:
     atomic_store(&barrier.shares_a_core, 0 <= barrier.sleepers_core == current_core())
     pthread_mutex_unlock(&barrier.lock)
     pthread_cond_broadcast(&barrier.woken)
-    this_thread.spun += cpu_seconds() - used
+    this_thread.waited += cpu_seconds() - used
