@@ -50,12 +50,20 @@ def _openmp_default() -> int:
     return (outermost.isdecimal() and int(outermost)) or host.processor_count()
 
 
-_OPENMP_DEFAULT = _openmp_default()
-_threads = max(1, int(min(_OPENMP_DEFAULT, host.processor_count(), cpu_quota())))
-# The OpenMP limit that the last `set_num_threads` found, until its thread sees that limit lifted.
-_earlier_limit = _OPENMP_DEFAULT
-_setting_thread = 0
-_overruled_limit = _OPENMP_DEFAULT  # the same, except while threadpoolctl has set a later one
+_NO_LIMIT = _openmp_default()  # what OpenMP reports unless a program has set a limit
+
+
+class _Setting:
+    """The thread count, and what tells an OpenMP limit that came before it from a later one."""
+
+    def __init__(self, threads: int, old_limit: int) -> None:
+        self.threads = threads
+        self.owner = get_ident()  # OpenMP's limits belong to a thread
+        self.old_limit = old_limit  # in force when the count was set, and not lifted since
+        self.ignored_limit = old_limit  # the same, unless threadpoolctl has set it anew
+
+
+_setting = _Setting(max(1, int(min(_NO_LIMIT, host.processor_count(), cpu_quota()))), _NO_LIMIT)
 
 
 @cache
@@ -76,23 +84,21 @@ def _listen_to(threadpoolctl: Any) -> None:
             return get_num_threads()
 
         def set_num_threads(self, n: int) -> None:
-            global _overruled_limit
-            _overruled_limit = _OPENMP_DEFAULT if n < _threads else _earlier_limit
+            _setting.ignored_limit = _NO_LIMIT if n < _setting.threads else _setting.old_limit
 
     threadpoolctl.register(Listener)
 
 
 def set_num_threads(n: int) -> None:
     """Sets the most threads that a call may use, for the whole process."""
-    global _threads, _earlier_limit, _overruled_limit, _setting_thread
+    global _setting
     n = integer("n", n, minimum=1)
     if n > _MOST_THREADS:
         raise ValueError(f"n must be at most {_MOST_THREADS}, got {n}")
-    _threads = n if host.OPENMP else 1
-    _earlier_limit = _overruled_limit = host.openmp_limit()
-    _setting_thread = get_ident()
+    _setting = _Setting(n if host.OPENMP else 1, host.openmp_limit())
     threadpoolctl = sys.modules.get("threadpoolctl")
-    if _OPENMP_DEFAULT != _earlier_limit < _threads and hasattr(threadpoolctl, "register"):
+    outranks_a_limit = _NO_LIMIT != _setting.old_limit < _setting.threads
+    if outranks_a_limit and hasattr(threadpoolctl, "register"):
         _listen_to(threadpoolctl)
 
 
@@ -101,14 +107,13 @@ def get_num_threads() -> int:
 
     A lower OpenMP limit (threadpoolctl, PyTorch) applies unless `set_num_threads` came later.
     """
-    global _earlier_limit, _overruled_limit
-    limit = host.openmp_limit()
-    if limit == _overruled_limit:
-        return _threads
-    is_lifted = limit > _earlier_limit or limit == _OPENMP_DEFAULT
-    if is_lifted and _earlier_limit != _OPENMP_DEFAULT and get_ident() == _setting_thread:
-        _earlier_limit = _overruled_limit = _OPENMP_DEFAULT
-    return _threads if limit >= _threads or limit == _OPENMP_DEFAULT else limit
+    setting, limit = _setting, host.openmp_limit()
+    if limit == setting.ignored_limit:
+        return setting.threads
+    is_lifted = limit > setting.old_limit or limit == _NO_LIMIT
+    if is_lifted and get_ident() == setting.owner:
+        setting.old_limit = setting.ignored_limit = _NO_LIMIT
+    return setting.threads if limit == _NO_LIMIT else min(limit, setting.threads)
 
 
 # A forked child would wait for ever on libgomp workers that were not copied into it.
