@@ -110,6 +110,9 @@ class Constants:
     def _evaluate(self, node: Node) -> list[Any]:
         from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
+        has_axis = node.attribute("broadcast") and "axis" in node.attributes
+        if node.opset < 7 and (has_axis or node.operator == "PRelu"):
+            raise ValueError(f"node {node.name!r} must broadcast as opset 7 does: convert it")
         inputs = [self._results.get(value) if value else None for value in node.inputs]
         if node.operator == "CastLike":
             inputs[1] = np.zeros(0, self._dtype(node.given()[1]))
@@ -122,12 +125,17 @@ class Constants:
                 attributes[name] = helper.make_attribute(name, tensor)
             elif attribute.type not in _PLAIN_ATTRIBUTES or _makes_text(name, attribute):
                 raise ValueError(f"node {node.name!r} must compute numbers, but has this {name}")
+        shape = None  # onnx's evaluator gives a softmax its newest meaning in any opset
+        if node.operator in ("Hardmax", "LogSoftmax", "Softmax") and node.opset < 13:
+            shape, attributes = inputs[0].shape, {"axis": helper.make_attribute("axis", -1)}
+            inputs[0] = inputs[0].reshape(*shape[: node.attribute("axis", 1)], -1)
         proto = _proto(node, attributes.items())
         feeds = {name: x for name, x in zip(proto.input, inputs, strict=True) if name}
         ends = [list(map(helper.make_empty_tensor_value_info, n)) for n in (feeds, proto.output)]
         graph = helper.make_graph([proto], "constant", ends[0], ends[1])
         results = ReferenceEvaluator(graph, opsets={"": node.opset}).run(None, feeds)
-        return [result if isinstance(result, list) else np.asarray(result) for result in results]
+        results = [result if isinstance(result, list) else np.asarray(result) for result in results]
+        return results if shape is None else [results[0].reshape(shape)]
 
     def _dtype(self, value: Value) -> np.dtype:
         element_type = fold(value, self._types, _type_sources, self._element_type)

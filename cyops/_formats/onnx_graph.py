@@ -25,6 +25,7 @@ class Value:
     element_type: int = 0  # if the model declares it
     is_constant: bool = False
     is_quantised: bool = False
+    has_default: bool = False  # it comes from an input's default, which a caller may replace
 
 
 class Input(Value):
@@ -130,7 +131,9 @@ class _Reader:
         scope = outer.new_child({value.name: value for value in inputs})
         stored = [(tensor, tensor) for tensor in graph.initializer]
         for numbers, tensor in stored + [(t.values, t) for t in graph.sparse_initializer]:
-            scope[numbers.name] = Stored(numbers.name, numbers.data_type, True, tensor=tensor)
+            name = numbers.name  # before version 4, every initialiser was listed as an input
+            is_input = self._file.model.ir_version >= 4 and isinstance(scope.get(name), Input)
+            scope[name] = Stored(name, numbers.data_type, True, has_default=is_input, tensor=tensor)
         types = _element_types([*graph.value_info, *graph.output])
         self._spend(call, len(scope.maps[0]) + len(graph.value_info) + len(graph.output))
         for proto in graph.node:  # in order of dependence, as the format requires
@@ -172,8 +175,9 @@ class _Reader:
             and all(value.is_constant for value in sources)
         )
         is_quantised = "Dequantize" in node.operator or any(v.is_quantised for v in sources)
+        has_default = any(value.has_default for value in sources)
         for index, (key, name) in enumerate(zip(proto.output, names, strict=True)):
-            facts = name, types.get(key, 0), is_constant, is_quantised
+            facts = name, types.get(key, 0), is_constant, is_quantised, has_default
             node.outputs.append(Output(*facts, node=node, index=index))
             scope[key] = node.outputs[-1]
 

@@ -79,7 +79,11 @@ def _left_to_the_call(
         name, origin = inputs[role].name, origins.of(inputs[role])
         if inputs[role] in origins.unreadable:
             raise origins.unreadable[inputs[role]]
-        if origin == Origin.FIXED and origins.nonzero(inputs[role]):
+        if (
+            origin == Origin.FIXED
+            and origins.nonzero(inputs[role])
+            and not inputs[role].has_default
+        ):
             raise ValueError(
                 f"{role} must be zero or come from the model's inputs, as a layer holds no state, "
                 f"got {name!r}, a constant other than zero: "

@@ -134,6 +134,20 @@ def test_a_state_that_is_only_not_proved_zero_loads_with_a_warning(tmp_path, tex
     assert_close(layer(INPUTS["X"], state=None if is_zero else state)[1], want)
 
 
+@pytest.mark.parametrize("text", ["h = Identity(learned)", "h = Expand(learned, shape)"])
+def test_a_state_that_is_an_input_with_a_default_loads_with_a_warning(tmp_path, text):
+    model = with_state(text)
+    model.graph.input.append(onnx.helper.make_tensor_value_info("learned", 1, (1, 3, 6)))
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.warns(UserWarning, match=r"layer\(x, state=initial_h\)"):
+        layer = cyops.load_onnx(tmp_path / "model.onnx")["gru"]
+    (want,) = run_in_onnx_runtime(model, INPUTS | {"learned": INPUTS["given"]})
+    assert_close(layer(INPUTS["X"], state=INPUTS["given"])[1], want)
+    model.ir_version = 3  # which lists constants as inputs too
+    with pytest.raises(ValueError, match="a constant other than zero"):
+        load_model(model, tmp_path)
+
+
 def test_zeros_padded_by_an_attribute_are_not_zero(tmp_path):
     def load(value):
         text = f"""shape = Shape(given); zeros = ConstantOfShape(shape);
@@ -274,6 +288,23 @@ def test_weights_from_any_operator_whose_work_has_a_bound(tmp_path, text):
     model = make_model([*nodes_of(text), gru()], constants, INPUTS)
     layer = load_model(model, tmp_path)["gru"]
     assert_close(layer(INPUTS["X"])[1], *run_in_onnx_runtime(model, INPUTS))
+
+
+@pytest.mark.parametrize("opset", [12, 13])
+@pytest.mark.parametrize("axis", ["", "<axis = 0>", "<axis = -2>", "<axis = 2>"])
+@pytest.mark.parametrize("operator", ["Softmax", "LogSoftmax", "Hardmax"])
+def test_a_softmax_has_the_meaning_of_its_opset(tmp_path, operator, axis, opset):
+    constants = {"V": WEIGHTS["W"], "R": WEIGHTS["R"], "B": WEIGHTS["B"]}
+    model = make_model([*nodes_of(f"W = {operator}{axis}(V)"), gru()], constants, INPUTS, opset)
+    layer = load_model(model, tmp_path)["gru"]
+    assert_close(layer(INPUTS["X"])[1], *run_in_onnx_runtime(model, INPUTS))
+
+
+@pytest.mark.parametrize("text", ["W = Add<broadcast = 1, axis = 1>(V, row)", "W = PRelu(V, row)"])
+def test_broadcasting_from_before_opset_7_is_refused(tmp_path, text):
+    constants = {"V": WEIGHTS["W"], "row": np.ones(18, "f"), "R": WEIGHTS["R"], "B": WEIGHTS["B"]}
+    with pytest.raises(ValueError, match="must broadcast as opset 7 does"):
+        load_model(make_model([*nodes_of(text), gru()], constants, INPUTS, 6), tmp_path)
 
 
 @pytest.mark.parametrize("like", ["X", "declared_nowhere"])
