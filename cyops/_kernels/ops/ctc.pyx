@@ -16,7 +16,7 @@ cdef struct CtcJob:
     Py_ssize_t workspace_size  # of each thread
 
 
-cdef Py_ssize_t ctc_plan(
+cdef Py_ssize_t ctc_lay_out(
     CtcLattice* lattice, const CtcJob* job, Py_ssize_t sequence, CtcStates* workspace
 ) noexcept nogil:
     """Lays out a sequence's lattice and returns the size that it needs of the workspace."""
@@ -37,7 +37,7 @@ cdef void ctc_sequence_task(void* argument, Py_ssize_t sequence, int thread) noe
     cdef const CtcJob* job = <CtcJob*>argument
     cdef CtcLattice lattice
     cdef CtcStates* workspace = job.workspace + thread * job.workspace_size
-    cdef bint fits = ctc_plan(&lattice, job, sequence, workspace) > 0
+    cdef bint fits = ctc_lay_out(&lattice, job, sequence, workspace) > 0
     cdef Py_ssize_t first = job.offsets[sequence], i
     cdef real* grad = job.grad + first * job.classes if job.grad else NULL
     cdef double loss = 0, product = 1
@@ -123,7 +123,7 @@ def ctc_loss(
     cdef double work = 0
     job.workspace_size = 0
     for sequence in range(sequences):
-        size = ctc_plan(&lattice, &job, sequence, NULL)
+        size = ctc_lay_out(&lattice, &job, sequence, NULL)
         if size:
             job.workspace_size = max(job.workspace_size, size)
             work += (250.0 if job.grad else 100.0) * lattice.steps * lattice.width

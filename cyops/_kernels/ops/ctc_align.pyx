@@ -39,7 +39,7 @@ cdef struct Aligner:  # one sequence
     AlignStates* table        # (span, window): the scores before each step
 
 
-cdef Py_ssize_t align_plan(
+cdef Py_ssize_t align_lay_out(
     Aligner* a, const AlignJob* job, Py_ssize_t sequence, AlignStates* workspace
 ) noexcept nogil:
     """Lays out a sequence's tables and returns the size that they need of the workspace."""
@@ -170,7 +170,8 @@ cdef void align_backward(const Aligner* a, Py_ssize_t state) noexcept nogil:
 cdef void align_task(void* argument, Py_ssize_t sequence, int thread) noexcept nogil:
     cdef const AlignJob* job = <AlignJob*>argument
     cdef Aligner a
-    cdef bint fits = align_plan(&a, job, sequence, job.workspace + thread * job.workspace_size) > 0
+    cdef AlignStates* workspace = job.workspace + thread * job.workspace_size
+    cdef bint fits = align_lay_out(&a, job, sequence, workspace) > 0
     cdef Py_ssize_t i, state = 0
     cdef double log_totals = 0, score = -INFINITY
     cdef const AlignStates* end
@@ -219,7 +220,7 @@ def ctc_align(
     cdef double work = 0
     job.workspace_size = 0
     for sequence in range(sequences):
-        size = align_plan(&a, &job, sequence, NULL)
+        size = align_lay_out(&a, &job, sequence, NULL)
         if size:
             job.workspace_size = max(job.workspace_size, size)
             work += 30.0 * a.steps * (a.width + a.window + 4)

@@ -32,7 +32,7 @@ cdef inline real* padded_ctc_posteriors(const PaddedCtcJob* job, Py_ssize_t n) n
     return job.posteriors + job.steps * (n + job.label_offsets[n])
 
 
-cdef size_t padded_ctc_plan(
+cdef size_t padded_ctc_lay_out(
     CtcLattice* lattice, const PaddedCtcJob* job, Py_ssize_t sequence, char* workspace
 ) noexcept nogil:
     """Lays out a sequence's lattice and its copies, and returns the bytes that they need."""
@@ -89,7 +89,7 @@ cdef void padded_ctc_loss_task(void* argument, Py_ssize_t sequence, int thread) 
     cdef const PaddedCtcJob* job = <PaddedCtcJob*>argument
     cdef CtcLattice lattice
     job.loss[sequence] = NAN
-    padded_ctc_plan(&lattice, job, sequence, job.workspace + thread * job.workspace_bytes)
+    padded_ctc_lay_out(&lattice, job, sequence, job.workspace + thread * job.workspace_bytes)
     cdef double peaks = padded_ctc_gather(&lattice, job, sequence)
     if isnan(peaks):
         return
@@ -154,7 +154,7 @@ def padded_ctc_loss(scores, tuple batch, *, real[::1] loss, posteriors, int thre
     cdef double work = 0
     cdef Py_ssize_t sequence
     for sequence in range(job.sequences):
-        most_bytes = max(most_bytes, padded_ctc_plan(&lattice, &job, sequence, NULL))
+        most_bytes = max(most_bytes, padded_ctc_lay_out(&lattice, &job, sequence, NULL))
         work += (250.0 if job.posteriors else 100.0) * lattice.steps * lattice.width
     threads = max(1, min(useful_threads(threads, work), job.sequences))
     job.workspace_bytes = ceil_div(most_bytes, sizeof(CtcStates)) * sizeof(CtcStates)

@@ -229,17 +229,17 @@ cdef void softmax_task(void* argument, Py_ssize_t index, int thread) noexcept no
     cdef Py_ssize_t size = job.slabs * job.count * job.strip
     cdef real* x = job.widened + thread * (2 * size if job.y else size)
     cdef real* y = x + size
-    cdef Py_ssize_t runs = 1 if strips == 1 else slabs * job.count  # each of them contiguous
-    cdef Py_ssize_t length = slabs * job.count * width // runs, run, start
-    for run in range(runs):
-        start = at + run * job.inner
-        widen_halves(x + run * length, <const uint16_t*>job.x + start, length, job.storage)
+    cdef Py_ssize_t spans = 1 if strips == 1 else slabs * job.count  # each of them contiguous
+    cdef Py_ssize_t length = slabs * job.count * width // spans, span, start
+    for span in range(spans):
+        start = at + span * job.inner
+        widen_halves(x + span * length, <const uint16_t*>job.x + start, length, job.storage)
         if job.y:
-            widen_halves(y + run * length, <const uint16_t*>job.y + start, length, job.storage)
+            widen_halves(y + span * length, <const uint16_t*>job.y + start, length, job.storage)
     softmax_part(job, x, y, x, slabs, width, width)
-    for run in range(runs):
-        start = at + run * job.inner
-        round_to_halves(<uint16_t*>job.out + start, x + run * length, length, job.storage)
+    for span in range(spans):
+        start = at + span * job.inner
+        round_to_halves(<uint16_t*>job.out + start, x + span * length, length, job.storage)
 
 
 def log_softmax(x, y, out, *, tuple shape, Py_ssize_t axis, int storage, int threads):

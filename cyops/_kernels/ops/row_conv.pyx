@@ -221,7 +221,7 @@ cdef void conv_sum_bands(void* shared, Py_ssize_t k, int thread) noexcept nogil:
         store_up_to(target + i, left, total)
 
 
-cdef int conv_plan(ConvJob* job, Py_ssize_t rows, int threads) noexcept nogil:
+cdef int conv_divide(ConvJob* job, Py_ssize_t rows, int threads) noexcept nogil:
     """Divides the work and returns the threads to use."""
     cdef Py_ssize_t context = job.context, strips = ceil_div(job.width, LANES)
     cdef double work = <double>rows * strips * (context + CONV_MOVE)
@@ -315,7 +315,7 @@ def row_conv(
     cdef Py_ssize_t n, rows = -held
     for n in range(lengths.width):
         rows += job.lengths[n]
-    threads = conv_plan(&job, rows, threads)
+    threads = conv_divide(&job, rows, threads)
     cdef Buffer workspace = Buffer(conv_place(&job, threads, NULL))
     conv_place(&job, threads, workspace.data)
     with nogil:

@@ -36,24 +36,27 @@ cdef double nth_largest(double* values, Py_ssize_t count, Py_ssize_t n) noexcept
         n -= equal
 
 
-cdef double keep_largest(
-    double* ranks, Py_ssize_t count, Py_ssize_t wanted, double mark, double* scratch
-) noexcept nogil:
-    """Writes `mark` over the `wanted` largest ranks if it is inf, or the rest if it is -inf.
+cdef struct Cutoff:
+    # Tells the few largest of some values, which `makes_cut` must be shown in order.
+    double least
+    Py_ssize_t ties  # how many that equal `least` are still to be chosen
 
-    Returns the least of the wanted.
-    """
-    memcpy(scratch, ranks, count * sizeof(double))
-    cdef double cut = nth_largest(scratch, count, wanted - 1)
-    cdef Py_ssize_t ties = wanted, i
-    cdef bint chosen
+
+cdef Cutoff cutoff_of(
+    const double* values, Py_ssize_t count, Py_ssize_t wanted, double* scratch
+) noexcept nogil:
+    memcpy(scratch, values, count * sizeof(double))
+    cdef Cutoff cutoff = Cutoff(nth_largest(scratch, count, wanted - 1), wanted)
+    cdef Py_ssize_t i
     for i in range(count):
-        ties -= ranks[i] > cut
-    for i in range(count):
-        chosen = (ranks[i] > cut) | ((ranks[i] == cut) & (ties > 0))
-        ties -= ranks[i] == cut
-        ranks[i] = mark if chosen == (mark > 0) else ranks[i]
-    return cut
+        cutoff.ties -= values[i] > cutoff.least
+    return cutoff
+
+
+cdef inline bint makes_cut(Cutoff* cutoff, double value) noexcept nogil:
+    cdef bint is_tie = value == cutoff.least
+    cutoff.ties -= is_tie
+    return (value > cutoff.least) | (is_tie & (cutoff.ties >= 0))
 
 
 cdef void index_futures(BeamState* beam) noexcept nogil:
@@ -89,13 +92,17 @@ cdef void drop_stale_variants(BeamState* beam, double* ranks) noexcept nogil:
 cdef void narrow_beam(BeamState* beam, double* ranks) noexcept nogil:
     """A quarter of the places go to the best prefixes, the rest to the best but for variants."""
     cdef Py_ssize_t count = beam.count, places = beam.rules.beam, i
-    cdef double worst = keep_largest(ranks, count, (places + 3) // 4, INFINITY, ranks + count)
+    cdef Cutoff best = cutoff_of(ranks, count, (places + 3) // 4, ranks + count)
     index_futures(beam)
     for i in range(count):
-        if ranks[i] < INFINITY and is_variant(beam, i):
+        if makes_cut(&best, ranks[i]):
+            ranks[i] = INFINITY
+        elif is_variant(beam, i):
             ranks[i] = -INFINITY
-    worst = min(worst, keep_largest(ranks, count, places, -INFINITY, ranks + count))
-    beam.spread = prefixes_of(beam).score - worst
+    cdef Cutoff rest = cutoff_of(ranks, count, places, ranks + count)
+    for i in range(count):
+        ranks[i] = ranks[i] if makes_cut(&rest, ranks[i]) else -INFINITY
+    beam.spread = prefixes_of(beam).score - min(best.least, rest.least)
 
 
 cdef void prune_beam(BeamState* beam) noexcept nogil:
