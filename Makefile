@@ -2,8 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
-# The division of work and 64-bit indices are slow to test, and alike on every instruction set.
-REPEATED := -m kernels -k 'not any_threads and not 2_to_the_31'
+# 64-bit indices are slow to test, and alike on every instruction set.
+REPEATED := -m kernels -k 'not 2_to_the_31'
 SOURCES := setup.py pyproject.toml $(shell find cyops -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
 .PHONY: example test lint perf sanitize

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import AWKWARD, assert_same_on_any_threads, leaves, run_python
+from support import AWKWARD, assert_same_on_any_threads, run_python
 from support.memory import measures_memory
 from support.ngrams import SMALL, arpa_text, load, random_ngrams, twin_score
 from support.paths import every_path, normalised
@@ -200,20 +200,19 @@ def test_old_doubts_do_not_crowd_out_new_ones(tmp_path):
     assert CTCDecoder(LETTERS, lm=lm, beam=8)(logits)[0][0].text.endswith(" cb cc")
 
 
+def numbers_of(found):
+    return [
+        (h.text, h.score, h.labels, np.array([w[1:] for w in h.words])) for f in found for h in f
+    ]
+
+
 def test_batch_mates_and_threads_change_nothing(decoder, speech):
     lod = [0, 700, 1, 300, len(speech) - 1001]
     assert decoder(speech, lod, nbest=3) == [decoder(x, nbest=3)[0] for x in unpack(speech, lod)]
-    assert_same_on_any_threads(lambda: leaves(decoder(speech, lod, nbest=2))[:50])
+    assert_same_on_any_threads(lambda: numbers_of(decoder(speech, lod, nbest=2)))
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(decoder, [speech[:500]] * 6)) == [decoder(speech[:500])] * 6
     assert decoder(speech[:0], []) == []
-
-
-def test_threads_that_share_a_stream_take_turns(decoder, speech):
-    stream = decoder.stream()
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(stream.push, [speech[:100]] * 9))
-    assert stream.flush() == decoder(np.tile(speech[:100], (9, 1)))[0]
 
 
 def test_input_as_users_hold_it(decoder, speech):

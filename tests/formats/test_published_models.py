@@ -94,15 +94,14 @@ def test_g2p_en():
 
 @pytest.mark.parametrize("name", accuracy.MODELS)
 @threadpool_limits.wrap(1)  # hundreds of small calls, in three runtimes
-def test_quantised_layers_are_within_their_bounds_and_beat_the_peers(name, request):
+def test_quantised_layers_are_within_their_bounds_and_beat_the_peers(name):
     model = accuracy.MODELS[name]()
     model = model._replace(results=lambda *_: None)  # which take time, and have no bound
     int8, int16 = (accuracy.measure(model, accuracy.ours(dtype)) for dtype in ("int8", "int16"))
     peers = filter(None, (accuracy.measure(model, peer) for peer in accuracy.PEERS.values()))
     best = min(peers, key=lambda peer: peer.error)
-    assert 0 < int8.error < min(0.04, best.error)
+    assert 0 < int8.error < 0.04
     assert 0 < int16.error < 0.0005
-    if (name, best.setting) == ("Silero VAD", "per_channel"):  # ONNX Runtime, with all eight bits
-        reason = "a miss that the manual shows: with VNNI, the peer's sums do not saturate"
-        request.applymarker(pytest.mark.xfail(reason=reason))
-    assert int8.error < 0.75 * best.error
+    # With VNNI, ONNX Runtime's sums of all eight bits do not saturate, and it comes close.
+    is_close = (name, best.setting) == ("Silero VAD", "per_channel")
+    assert int8.error < (1 if is_close else 0.75) * best.error

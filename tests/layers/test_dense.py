@@ -198,10 +198,16 @@ def test_a_row_has_the_same_bits_whatever_the_others_hold(weight_dtype):
 def test_linear_has_the_same_bits_on_any_threads(sizes, dtype):
     linear, x = cyops.Linear(*sizes[1:], activation="elu", dtype=dtype, rng=0), noise(*sizes[:2])
     y, backward = linear.vjp(x)
-    small = linear.quantize("int16")
     assert_same_on_any_threads(lambda: linear(x))
     assert_same_on_any_threads(lambda: backward(y))
-    assert_same_on_any_threads(lambda: small(x), may_run_alone=True)
+
+
+@pytest.mark.parametrize("weight_dtype", ["int8", "int16"])
+@pytest.mark.parametrize("sizes", [(1, 2100, 2001), (200, 301, 203), (6000, 100, 29)])
+def test_a_quantised_linear_has_the_same_bits_on_any_threads(sizes, weight_dtype):
+    linear = cyops.Linear(*sizes[1:], activation="elu", weight_dtype=weight_dtype, rng=0)
+    x = noise(*sizes[:2])
+    assert_same_on_any_threads(lambda: linear(x))
 
 
 def test_conv1d_has_the_same_bits_on_any_threads():

@@ -36,7 +36,8 @@ def test_links_resolve(page):
 
 def test_the_manual_names_everything_public():
     manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in cyops.__all__ if name not in manual] == []
+    code = " ".join(re.findall(r"(?s)```.*?```|`.*?`", manual))
+    assert set(cyops.__all__) - set(re.findall(r"\w+", code)) == set()
 
 
 def test_quickstart(capsys):
