@@ -4,6 +4,7 @@ import operator
 import sys
 import warnings
 from collections.abc import Collection
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -169,12 +170,21 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     if isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     try:
-        number = operator.index(value)
+        whole = operator.index(value)
     except TypeError as error:
         raise TypeError(f"{name} must be an integer, got {value!r}") from error
-    if minimum is not None and number < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {number}")
-    return number
+    if minimum is not None and whole < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {whole}")
+    return whole
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    try:
+        return float(value)
+    except OverflowError as error:
+        raise ValueError(f"{name} must fit a float, got {value}") from error
 
 
 def flag(name: str, value: Any) -> bool:

@@ -20,10 +20,12 @@ _FLOAT32 = np.dtype(np.float32)
 _LARGEST_LOAD = {"int8": 258, "int16": 46340}
 # A scale must be a normal number, and finite when multiplied back.
 _PEAK_RANGE = np.float32(1e-30), np.finfo(np.float32).max * np.float32(1 - 2**-22)
-# Tried around the safe number of steps. That of a row moves a little once it has been rounded, so
-# the outer ones are there to find its integers again.
-_OFFSETS = (0, 1, 2, -1, -2, -3, -4, -5, -6, -7)
-_EXACT_OFFSETS = (3, 4, 5, -8, -9, -10)
+# `quantize` tries numbers of steps this far from the safe one, and takes that which rounds best.
+_NEAR_TRIALS = (0, 1, 2, -1, -2, -3, -4, -5, -6, -7)
+# Rounding a row moves its safe number a little. These count only if they round far better, so that
+# a row that was quantised before finds its own integers again.
+_FAR_TRIALS = (3, 4, 5, -8, -9, -10)
+_FAR_HANDICAP = 100  # times their squared error
 _SCALE = "_scale"  # after a matrix's name, for its scales in a file or a pickle
 
 
@@ -57,6 +59,21 @@ def dtype_name(argument: str, value: Any, options: Collection[str] = INTEGER_DTY
     return name
 
 
+def checked_quantisation(
+    weights: Any, inputs: Any, dtype: np.dtype
+) -> tuple[str | None, str | None]:
+    if weights is None:
+        if inputs is not None:
+            raise ValueError(f"input_dtype must be None without a weight_dtype, got {inputs!r}")
+        return None, None
+    weights = dtype_name("weight_dtype", weights)
+    if dtype != np.float32:
+        raise ValueError(f"dtype must be float32 for a quantised layer, got {dtype}")
+    if inputs is None:  # raw features span many decades, so their product is a step wider
+        return weights, "int16" if weights == "int8" else "float32"
+    return weights, dtype_name("input_dtype", inputs, (*INTEGER_DTYPES, "float32"))
+
+
 def check_finite(name: str, array: Array) -> None:
     if not np.isfinite(array).all():
         raise ValueError(
@@ -88,13 +105,13 @@ def quantize(matrix: Array, dtype: str) -> Quantized:
     safe = np.floor((limit - rounding) / np.maximum(_load(unit, dtype), 1e-3)).astype(np.float32)
     safe = np.clip(safe, 1, largest)
     steps, least_error = safe.copy(), np.full(len(matrix), np.inf, np.float32)
-    for offset in (*_OFFSETS, *_EXACT_OFFSETS):
+    for offset in (*_NEAR_TRIALS, *_FAR_TRIALS):
         candidate = np.clip(safe + offset, 1, largest)
         residue = unit * candidate[:, None]
         values = np.rint(residue)
         residue -= values
         error = np.einsum("ij,ij->i", residue, residue) / candidate**2
-        error *= 1 if offset in _OFFSETS else 100
+        error *= 1 if offset in _NEAR_TRIALS else _FAR_HANDICAP
         (rows,) = (error < least_error).nonzero()
         rows = rows[_load(values[rows], dtype) <= limit]
         steps[rows], least_error[rows] = candidate[rows], error[rows]

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterable
-from numbers import Real
-from threading import Lock
+from copy import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._checks import Array, clean, compute_dtype, integer, warn
+from .._checks import Array, clean, compute_dtype, integer, number, warn
 from .._lod import Indices, LoDLike, ragged_lod
 from .._ops.ctc import checked_blank, row_normalisers
+from .._stream import Stream
 from .._threads import get_num_threads
 from .hotwords import automaton
 from .ngram_model import NGramModel
@@ -52,10 +52,8 @@ class CTCHypothesis(NamedTuple):
         return not self == other
 
 
-def _number(name: str, value: Any, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not low <= value <= high:  # type: ignore[operator]
+def _within(name: str, value: Any, low: float, high: float) -> float:
+    if not low <= number(name, value) <= high:
         raise ValueError(f"{name} must be from {low:g} to {high:g}, got {value}")
     return float(value)
 
@@ -115,14 +113,14 @@ class CTCDecoder:
         hotwords = strings("hotwords", hotwords)
         numbers: dict[str, Any] = {
             "blank": blank,
-            "lm_weight": _number("lm_weight", lm_weight, 0, _LARGEST_WEIGHT),
-            "word_bonus": _number("word_bonus", word_bonus, -_LARGEST_WEIGHT, _LARGEST_WEIGHT),
+            "lm_weight": _within("lm_weight", lm_weight, 0, _LARGEST_WEIGHT),
+            "word_bonus": _within("word_bonus", word_bonus, -_LARGEST_WEIGHT, _LARGEST_WEIGHT),
             "beam": _count("beam", beam),
-            "hotword_weight": _number("hotword_weight", hotword_weight, 0, _LARGEST_WEIGHT),
-            "unknown_penalty": _number("unknown_penalty", unknown_penalty, 0, _LARGEST_WEIGHT),
-            "beam_threshold": _number("beam_threshold", beam_threshold, 0, math.inf),
+            "hotword_weight": _within("hotword_weight", hotword_weight, 0, _LARGEST_WEIGHT),
+            "unknown_penalty": _within("unknown_penalty", unknown_penalty, 0, _LARGEST_WEIGHT),
+            "beam_threshold": _within("beam_threshold", beam_threshold, 0, math.inf),
             "token_beam": _count("token_beam", token_beam),
-            "token_threshold": _number("token_threshold", token_threshold, 0, math.inf),
+            "token_threshold": _within("token_threshold", token_threshold, 0, math.inf),
         }
 
         speller = Speller(tokens, blank, word_delimiter)
@@ -207,34 +205,33 @@ class CTCDecoder:
         CTCDecoder.__init__(self, **config)
 
 
-class CTCDecoderStream:
+class CTCDecoderStream(Stream):
     """The search of one sequence, with the same results however it is cut into pushes."""
 
-    __slots__ = ("_beam", "_decoder", "_lock")
+    __slots__ = _constants = ("_decoder",)
 
     def __init__(self, decoder: CTCDecoder) -> None:
+        from .._kernels.beam_search import Beam
+
         if not isinstance(decoder, CTCDecoder):
             raise TypeError(f"decoder must be a CTCDecoder, got {type(decoder).__name__}")
         self._decoder = decoder
-        self._lock = Lock()  # the search changes the beam without the GIL
-        self._restart()
-
-    def _restart(self) -> None:
-        from .._kernels.beam_search import Beam
-
-        self._beam = Beam()
+        super().__init__(Beam())
 
     def push(self, logits: ArrayLike) -> CTCHypothesis:
-        """Takes the next (rows, classes), and returns the best hypothesis if they were the last.
-
-        Rows that are refused leave the stream as it was.
-        """
-        with self._lock:
-            return self._decoder._search(logits, None, 1, self._beam)[0][0]
+        """Takes the next (rows, classes), and returns the best hypothesis if they were the last."""
+        return self._advance(self._search, logits, 1, False)[0]
 
     def flush(self, nbest: int = 1) -> list[CTCHypothesis]:
         """Ends the sequence and returns its hypotheses. The next push starts a new sequence."""
-        with self._lock:
-            (hypotheses,) = self._decoder._search([], None, nbest, self._beam)
-            self._restart()
-            return hypotheses
+        return self._advance(self._search, [], nbest, True)
+
+    def _search(
+        self, beam: "Beam", logits: ArrayLike, nbest: int, ends: bool
+    ) -> tuple[list[CTCHypothesis], "Beam"]:
+        beam = beam.copy()
+        (hypotheses,) = self._decoder._search(logits, None, nbest, beam)
+        return hypotheses, type(beam)() if ends else beam
+
+    def __deepcopy__(self, memo: Any) -> "CTCDecoderStream":
+        return copy(self)  # a beam belongs to its decoder, and both are immutable

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .._activations import Activation, checked_activation, plain_activation
 from .._checks import choice, flag, float_dtype, integer
-from .._recurrent.kinds import Activation
-from .._recurrent.spec import checked_activation, checked_quantisation, plain_activation
+from .._quantized import checked_quantisation
 
 _MOST_ROWS = 2**31 - 1  # in a kernel, stride, dilation or padding, so that products fit 64 bits
 
@@ -28,7 +28,6 @@ class DenseSpec(NamedTuple):
     dilation: int = 1
     before: int = 0  # rows of zeros at each end of a sequence
     after: int = 0
-    num_layers: int = 1
 
     @property
     def fan_in(self) -> int:

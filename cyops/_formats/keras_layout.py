@@ -7,7 +7,7 @@ import numpy as np
 
 from .._checks import Array, check_matrix, check_shape, choice, flag, integer, warn
 from .._recurrent.kinds import KINDS
-from .._recurrent.weights import weight_array
+from .._weights import weight_array
 from .foreign import Parts, reorder_gates, single_layer
 
 _CLASS_NAMES = {"LSTM": "LSTM", "GRU": "GRU", "RNN": "SimpleRNN"}

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from .._activations import ACTIVATION_PARAMETERS
 from .._checks import Array, check_shape, choice, flag, integer, real_array
 from .._recurrent.kinds import KINDS
-from .._recurrent.spec import ACTIVATION_PARAMETERS
-from .._recurrent.weights import weight_array
+from .._weights import weight_array
 from .foreign import Parts, reorder_gates, single_layer
 
 # ONNX has input, output, forget, candidate; and update, reset, candidate.

@@ -11,7 +11,7 @@ import numpy as np
 from .._checks import Array
 from .._quantized import check_finite, requantize
 from .._recurrent.spec import make_spec
-from .._recurrent.weights import weight_array
+from .._weights import weight_array
 from .foreign import Parts
 from .onnx_layout import convert
 

@@ -14,7 +14,7 @@ from .._dense.spec import DENSE_KINDS
 from .._quantized import Matrix, from_stored, stored_arrays, to_stored
 from .._recurrent.kinds import KINDS
 from .._recurrent.spec import make_spec
-from .._recurrent.weights import LayerSpec, check_names
+from .._weights import LayerSpec, check_names, from_tensor
 from .archive import Archive, check_listable, opened
 from .files import FilePath, file_name, regular_file, replacing
 from .foreign import Parts
@@ -44,6 +44,7 @@ def _is_plain(dtype: np.dtype) -> bool:
 
 
 def _plain_array(name: str, value: Any) -> Array:
+    value = from_tensor(value)
     array = any_array(name, value)
     is_typed = isinstance(value, (np.ndarray, np.generic))
     if array.dtype.kind in ("OT" if is_typed else "OSU"):  # text, unless NumPy has made it so
@@ -87,6 +88,8 @@ def write_dict(path: FilePath, model: Mapping[str, Any]) -> None:
     for number, (name, item) in enumerate(model.items()):
         if not isinstance(name, str):
             raise TypeError(f"model's names must be strings, got {name!r}")
+        if json.loads(json.dumps(name)) != name:  # JSON joins the pair into one character
+            raise ValueError(f"model's names must not hold a pair of surrogates, got {name!r}")
         if isinstance(item, SavedLayer):
             entries |= {f"{number}/{key}": value for key, value in _layer_entries(item).items()}
         else:
@@ -114,9 +117,10 @@ def _read_layer(
         what = "quantised layer" if spec.weight_dtype else kind
         raise ValueError(f"format_version must be 2 for a {what}, got {version}")
     needed = spec.weight_count() * (1 if spec.weight_dtype else spec.dtype.itemsize)
-    if needed > archive.unread or spec.num_layers > len(names):
+    layers = config.get("num_layers", 1)
+    if needed > archive.unread or layers > len(names):
         raise ValueError(
-            f"its config needs {needed} bytes in {spec.num_layers} layers, but it has "
+            f"its config needs {needed} bytes in {layers} layers, but it has "
             f"{archive.unread} bytes in {len(names)} entries"
         )
     arrays = stored_arrays(spec.weight_shapes(), spec.dtype, spec.integer_dtypes())

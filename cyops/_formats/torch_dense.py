@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._checks import compute_dtype
-from .._recurrent.weights import check_names, weight_array
+from .._weights import check_names, weight_array
 from .foreign import Parts
 from .torch_layout import check_arguments, keys_under
 

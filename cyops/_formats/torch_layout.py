@@ -6,7 +6,7 @@ from typing import Any
 from .._checks import check_matrix, compute_dtype
 from .._recurrent.kinds import KINDS, CellWeights
 from .._recurrent.spec import make_spec
-from .._recurrent.weights import check_names, weight_array
+from .._weights import check_names, weight_array
 from .foreign import Parts
 
 _FIRST_WEIGHTS = ("weight_ih_l0", "weight_ih")  # of a module, and of a cell such as LSTMCell

@@ -57,6 +57,8 @@ class Scorer:
 class Beam:
     """A stream's search so far. It belongs to one scorer, and to one call at a time."""
 
+    def copy(self) -> Beam: ...
+
 def search(
     scorer: Scorer,
     logits: Array,  # float32 or float64

@@ -1,3 +1,5 @@
+from typing import Any
+
 import numpy as np
 
 from .._checks import Array
@@ -16,6 +18,12 @@ def plain_lengths(given: object) -> tuple[Array, Array, int, int] | None:
     """New arrays of the lengths and their offsets, their sum, and the longest.
 
     None unless `given` is a flat list, tuple or array of usual integers, and they are valid.
+    """
+
+def view_tensor(dtypes: dict[Any, np.dtype], for_kernels: bool, tensor: Any) -> Array:
+    """A dense tensor's numbers, to be read within this call, as its storage may be resized later.
+
+    `dtypes` maps PyTorch's to NumPy's. `for_kernels` copies unless it is contiguous and aligned.
     """
 
 def instruction_sets() -> list[str]: ...

@@ -6,6 +6,7 @@ Compiled for the baseline, so it is safe to import first. host.pyi describes wha
 include "base/memory.pyx"
 include "base/results.pyx"
 include "base/lengths.pyx"
+include "base/tensors.pyx"
 include "base/team.pyx"
 include "base/waiting.pyx"
 

@@ -3,12 +3,12 @@
 
 from typing import Any, Protocol
 
+from .._activations import Activation
 from .._checks import Array
-from .._dense.product import Windows
+from .._dense.convolution import Windows
 from .._lod import Indices, Layout
 from .._quantized import Matrix
-from .._recurrent.kinds import Activation, CellWeights, Formula
-from .host import Buffer
+from .._recurrent.kinds import CellWeights, Formula
 
 class PackedCell:
     """Immutable. The backward pass reads `weights`, whose matrices may be in Fortran order."""
@@ -49,23 +49,23 @@ class Kernels(Protocol):
         h: Array,  # (cells, slots, outputs): updated in place
         c: Array | None,  # (cells, slots, units): likewise
         trace: Array | None,  # (cells, rows, units): gets c at every step, or else h
-        training: bool,
+        tape: Array | None,  # starts with (cells, schedule.rows, `record_size`): written
         threads: int,
-    ) -> list[Buffer | None]:
-        """Runs all the layers or, on an error, none. Returns their tapes if `training`."""
+    ) -> None:
+        """Runs all the layers or, on an error, none."""
 
     def run_backward(
         self,
         cells: tuple[PackedCell, ...],
         schedule: Schedule,
-        tape: Buffer | None,
         *,
+        tape: Array,
         x: Array,
         dy: Array | None,
         dtrace: Array | None,
         dh: Array,  # of the final state, replaced by that of the initial one
         dc: Array | None,  # likewise
-        first_cell: int,  # where this layer's part of those three starts
+        first_cell: int,  # where this layer's part of those three, and of the tape, starts
         dx: list[Array | None],  # written, for each direction
         # For each direction, by the fields of `CellWeights`. Matrices have rows of `padded_width`
         # and are written; vectors are added to.
@@ -75,16 +75,11 @@ class Kernels(Protocol):
         """The gradients of one layer, in `run_forward`'s shapes. None leaves one out."""
 
     def padded_width(self, width: int) -> int: ...
-    def elman_tape(
-        self,
-        cells: tuple[PackedCell, ...],
-        schedule: Schedule,
-        *,
-        h: Array,
-        trace: Array,
-        first_cell: int,
-    ) -> Buffer:
-        """The tape of an Elman layer with a direct activation, from its initial h and its trace."""
+    def record_size(self, formula: Formula, units: int, outputs: int) -> int: ...
+    def fill_elman_tape(
+        self, packed: PackedCell, schedule: Schedule, *, h: Array, trace: Array, tape: Array
+    ) -> None:
+        """Of Elman cells like this, with a direct activation, from their initial h and trace."""
 
     def add_into(self, total: Array, term: Array, *, threads: int) -> None: ...
     def row_conv(

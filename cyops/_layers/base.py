@@ -9,7 +9,7 @@ from .._checks import Array
 from .._formats import saving
 from .._formats.files import FilePath
 from .._quantized import Matrix, as_reals, dtype_name, from_stored, to_stored
-from .._recurrent.weights import checked_copies, random_weights
+from .._weights import checked_copies, random_weights
 
 LayerT = TypeVar("LayerT", bound="BaseLayer")
 

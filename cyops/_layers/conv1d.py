@@ -8,13 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .._checks import Array, clean, flag
-from .._dense.product import Windows
+from .._dense.convolution import Windows
 from .._dense.spec import DenseSpec, conv1d_spec
 from .._lod import LoD, LoDLike, layout_of
+from .._stream import Stream
 from .base import LayerT
 from .dense import Backward, DenseLayer
 
 Shape = tuple[int, ...]
+# A stream's rows that wait, and where among them the next window starts: below 0 in the padding,
+# and past their end within a long stride. None until the sequence has a row.
+Progress = tuple[Array, int] | None
 
 
 def _window_count(spec: DenseSpec, rows: int) -> int:
@@ -22,7 +26,7 @@ def _window_count(spec: DenseSpec, rows: int) -> int:
     return max(0, (rows - spec.span) // spec.stride + 1)
 
 
-def _plan(
+def _windows_of(
     spec: DenseSpec, shape: Shape, lod: LoDLike, batch_first: bool
 ) -> tuple[Windows, Shape, LoD | None]:
     """The windows of an x of this shape, and the result's shape and lod."""
@@ -42,7 +46,7 @@ def _plan(
     return Windows(source, target, spec.taps, spec.stride, spec.dilation, spec.before), shape, lod
 
 
-_recent_plan = lru_cache(maxsize=64)(_plan)  # a model on frames repeats a few shapes
+_recent_windows = lru_cache(maxsize=64)(_windows_of)  # a model on frames repeats a few shapes
 
 
 class Conv1d(DenseLayer):
@@ -98,8 +102,8 @@ class Conv1d(DenseLayer):
         self, x: ArrayLike, lod: LoDLike = None, *, batch_first: bool = False
     ) -> tuple[Array, LoD | None]:
         """The output, in the form of `x`, and its lod, which is None if `lod` was."""
-        x, (windows, shape, lod) = self._planned(x, lod, batch_first)
-        return self._product.forward(x, windows, shape), lod
+        x, (windows, shape, lod) = self._windowed(x, lod, batch_first)
+        return self._convolution.forward(x, windows, shape), lod
 
     def vjp(
         self, x: ArrayLike, lod: LoDLike = None, *, batch_first: bool = False
@@ -108,7 +112,7 @@ class Conv1d(DenseLayer):
 
         `backward` holds its own copy of all that it needs, and may be called more than once.
         """
-        x, (windows, shape, lod) = self._planned(x, lod, batch_first)
+        x, (windows, shape, lod) = self._windowed(x, lod, batch_first)
         y, backward = self._vjp(x, windows, shape)
         return y, lod, backward
 
@@ -116,33 +120,31 @@ class Conv1d(DenseLayer):
         """For one sequence that arrives in pieces."""
         return Conv1dStream(self)
 
-    def _planned(
+    def _windowed(
         self, x: ArrayLike, lod: LoDLike, batch_first: bool
     ) -> tuple[Array, tuple[Windows, Shape, LoD | None]]:
         spec = self._spec
         x = clean("x", x, spec.dtype)
         if lod is None:
-            return x, _recent_plan(spec, x.shape, None, flag("batch_first", batch_first))
-        return x, _plan(spec, x.shape, lod, batch_first)
+            return x, _recent_windows(spec, x.shape, None, flag("batch_first", batch_first))
+        return x, _windows_of(spec, x.shape, lod, batch_first)
 
 
-class Conv1dStream:
+class Conv1dStream(Stream):
     """`layer` on one sequence, with the same bits however it is cut into pushes.
 
     A row comes out as soon as its window is whole. The stream keeps the weights that the layer has
-    now. Use it from one thread at a time. A call that fails leaves the stream as it was.
+    now.
     """
 
-    __slots__ = ("_layer", "_progress")
+    __slots__ = _constants = ("_layer",)
 
     def __init__(self, layer: Conv1d) -> None:
         if not isinstance(layer, Conv1d):
             raise TypeError(f"layer must be a Conv1d, got {type(layer).__name__}")
         self._layer = Conv1d.__new__(Conv1d)
-        self._layer._spec, self._layer._product = layer._spec, layer._product
-        # The rows that wait, and where among them the next window starts: below 0 in the padding,
-        # and past their end within a long stride. None until the sequence has a row.
-        self._progress: tuple[Array, int] | None = None
+        self._layer._spec, self._layer._convolution = layer._spec, layer._convolution
+        super().__init__(None)
 
     def push(self, x: ArrayLike) -> Array:
         """Takes the next (rows, channels), any number, and returns the rows now complete."""
@@ -152,28 +154,24 @@ class Conv1dStream:
             x = x.reshape(0, spec.inputs)
         if x.shape[1:] != (spec.inputs,):
             raise ValueError(f"x must have shape (rows, {spec.inputs}), got {x.shape}")
-        if not len(x):
-            return np.empty((0, spec.outputs), spec.dtype)
-        waiting, start = self._progress or (x[:0], -spec.before)
-        return self._emit(np.concatenate((waiting, x)), start, ends=False)
+        return self._advance(self._convolve, x, False)
 
     def flush(self) -> Array:
         """Ends the sequence and returns its remaining rows. The next push starts a new sequence."""
-        return self._emit(*self._progress, ends=True) if self._progress else self.push([])
-
-    def _emit(self, rows: Array, start: int, *, ends: bool) -> Array:
         spec = self._layer._spec
+        return self._advance(self._convolve, np.empty((0, spec.inputs), spec.dtype), True)
+
+    def _convolve(self, progress: Progress, x: Array, ends: bool) -> tuple[Array, Progress]:
+        spec = self._layer._spec
+        if not (progress or len(x)):
+            return np.empty((0, spec.outputs), spec.dtype), None
+        waiting, start = progress or (x[:0], -spec.before)
+        rows = np.concatenate((waiting, x))
         count = _window_count(spec, len(rows) - start + spec.after * ends)
         shape = (count, spec.outputs)
         source, target = layout_of(rows.shape, None), layout_of(shape, None)
         windows = Windows(source, target, spec.taps, spec.stride, spec.dilation, -start)
-        y = self._layer._product.forward(rows, windows, shape)
+        y = self._layer._convolution.forward(rows, windows, shape)
         start += count * spec.stride
         done = min(max(start, 0), len(rows))
-        progress = self._progress
-        try:
-            self._progress = None if ends else (rows[done:].copy(), start - done)
-            return y
-        except BaseException:  # an interrupt: the caller will not get `y`
-            self._progress = progress
-            raise
+        return y, None if ends else (rows[done:].copy(), start - done)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from .._arrays import copy_of
 from .._checks import Array, shaped
-from .._dense.product import Product, Windows
+from .._dense.convolution import Convolution, Windows
 from .._dense.spec import DENSE_KINDS, DenseSpec
 from .._quantized import Matrix
 from .base import BaseLayer
@@ -25,7 +25,7 @@ Backward = Callable[[ArrayLike | None], DenseGradients]
 class DenseLayer(BaseLayer):
     """Weights start uniform within 1 / sqrt(the inputs of one output), as in PyTorch."""
 
-    __slots__ = ("_product",)
+    __slots__ = ("_convolution",)
     _spec: DenseSpec
 
     @classmethod
@@ -33,23 +33,23 @@ class DenseLayer(BaseLayer):
         return DENSE_KINDS[cls._kind](**config)
 
     def _pack(self, weights: dict[str, Matrix]) -> None:
-        self._product = Product(self._spec, weights)
+        self._convolution = Convolution(self._spec, weights)
 
     def _weights(self) -> dict[str, Matrix]:
-        return self._product.weights
+        return self._convolution.weights
 
     def _vjp(
         self, x: Array, windows: Windows | None, shape: tuple[int, ...]
     ) -> tuple[Array, Backward]:
         self._check_trainable()
-        product = self._product
+        convolution = self._convolution
         x = copy_of(x, x.dtype)
-        slopes = product.new_slopes(shape)
+        slopes = convolution.new_slopes(shape)
 
         def backward(grad_y: ArrayLike | None) -> DenseGradients:
             if grad_y is None:
-                grad_y = np.zeros(shape, product.dtype)
-            grad_y = shaped("grad_y", grad_y, product.dtype, shape, "y.shape")
-            return DenseGradients(*product.backward(x, windows, slopes, grad_y))
+                grad_y = np.zeros(shape, convolution.dtype)
+            grad_y = shaped("grad_y", grad_y, convolution.dtype, shape, "y.shape")
+            return DenseGradients(*convolution.backward(x, windows, slopes, grad_y))
 
-        return product.forward(x, windows, shape, slopes), backward
+        return convolution.forward(x, windows, shape, slopes), backward

@@ -19,9 +19,8 @@ from .._checks import (
 from .._lod import Indices, Layout, LoDLike, layout_of, single_steps
 from .._quantized import Matrix
 from .._recurrent.kinds import KINDS
-from .._recurrent.spec import Spec, make_spec
+from .._recurrent.spec import Spec, make_spec, name_cells, to_cells
 from .._recurrent.stack import Stack
-from .._recurrent.weights import name_cells, to_cells
 from .base import BaseLayer, LayerT
 
 State = Any  # an array (layers * directions, batch, size), or a pair (h, c) of them for an LSTM
@@ -77,6 +76,9 @@ class Layer(BaseLayer):
         return make_spec(cls._kind, **config)
 
     def _start(self, spec: Spec, weights: Mapping[str, Any] | None, rng: Any = None) -> None:
+        # Listing the names of an absurd number of layers would take for ever.
+        if weights is not None and spec.num_layers > max(len(weights), 1):
+            raise ValueError(f"the weights must cover {spec.num_layers} layers, got {[*weights]}")
         self._formulas = spec.formulas()
         self._cell_count = spec.num_layers * spec.directions
         self._has_cell_state = KINDS[spec.kind].has_cell_state
@@ -154,7 +156,8 @@ class Layer(BaseLayer):
         x, layout = self._sequences(x, lod, batch_first)
         batch = len(layout.lengths)
         h, c = self._copy_state("state", state, batch)
-        y, tape = stack.forward_with_tape(copy_of(x, x.dtype), layout, h, c)
+        x = copy_of(x, x.dtype)
+        y, tape = stack.forward_with_tape(x, layout, h, c)
         shape = y.shape
 
         def backward(grad_y: ArrayLike | None, grad_state: State = None) -> LayerGradients:
@@ -162,7 +165,7 @@ class Layer(BaseLayer):
                 grad_y = np.zeros(shape, stack.dtype)
             grad_y = shaped("grad_y", grad_y, stack.dtype, shape, "y.shape")
             grad_h, grad_c = self._copy_state("grad_state", grad_state, batch)
-            grad_x, cells = stack.backward(tape, grad_y, grad_h, grad_c)
+            grad_x, cells = stack.backward(x, layout, tape, grad_y, grad_h, grad_c)
             grad_state = grad_h if grad_c is None else (grad_h, grad_c)
             return LayerGradients(grad_x, grad_state, name_cells(self._spec, cells))
 

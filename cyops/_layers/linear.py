@@ -59,7 +59,7 @@ class Linear(DenseLayer):
     def __call__(self, x: ArrayLike) -> Array:
         """(..., in_features) to (..., out_features)."""
         x, shape = self._checked(x)
-        return self._product.forward(x, None, shape)
+        return self._convolution.forward(x, None, shape)
 
     def vjp(self, x: ArrayLike) -> tuple[Array, Backward]:
         """As a call, and also `backward(grad_y)`, which gives the gradients.

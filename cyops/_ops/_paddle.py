@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._activations import Activation
 from .._checks import Array, check_matrix, choice, clean, flag, shaped
 from .._lod import Layout, LoDLike, layout_of
-from .._recurrent.kinds import Activation
 
 
 def activation(name: str, value: Any) -> Activation:

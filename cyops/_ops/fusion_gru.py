@@ -108,7 +108,7 @@ def fusion_gru_grad(
     grad_hidden = shaped("grad_hidden", grad_hidden, stack.dtype, (len(x), units), "(rows, hidden)")
     _, tape = stack.forward_with_tape(x, layout, h, None)
     grad_h = np.zeros_like(h)
-    grad_x, (grad,) = stack.backward(tape, grad_hidden, grad_h, None)
+    grad_x, (grad,) = stack.backward(x, layout, tape, grad_hidden, grad_h, None)
     parts = [part.T.reshape(-1) for part in np.split(grad.weight_hh, [2 * units])]
     return FusionGRUGradients(
         grad_x,

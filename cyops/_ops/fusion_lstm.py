@@ -131,7 +131,7 @@ def fusion_lstm_grad(
         grad_trace = shaped("grad_cell", grad_cell, stack.dtype, shape, "(rows, hidden)")[None]
     _, tape = stack.forward_with_tape(x, layout, h, c)
     grad_h, grad_c = np.zeros_like(h), np.zeros_like(c)
-    grad_x, (grad,) = stack.backward(tape, grad_hidden, grad_h, grad_c, grad_trace)
+    grad_x, (grad,) = stack.backward(x, layout, tape, grad_hidden, grad_h, grad_c, grad_trace)
     bias_parts = [part for part in (grad.bias_ih, grad.weight_peephole) if part is not None]
     return FusionLSTMGradients(
         grad_x,

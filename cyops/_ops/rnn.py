@@ -155,7 +155,7 @@ def rnn_grad(
     states = shaped("reserve_space", reserve_space, net.dtype, net.reserve_shape, meaning)
     trace = net.swapped(states).reshape(net.trace_shape)
     tape = net.stack.elman_tape([net.x, *net.upper_inputs(states)], net.layout, h, trace)
-    grad_x, cells = net.stack.backward(tape, grad_out, grad_h, None)
+    grad_x, cells = net.stack.backward(net.x, net.layout, tape, grad_out, grad_h, None)
     flat = np.concatenate([part for cell in cells for part in cell if part is not None], axis=None)
     return RNNGradients(
         grad_x,

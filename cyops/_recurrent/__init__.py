@@ -1,1 +1,1 @@
-"""The kinds of cell, a layer's options and weights, and the stack that runs them."""
+"""The kinds of cell, a layer's options, and the stack that runs them."""

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from .._activations import Activation
 from .._checks import Array
 
-Activation = tuple[str, float, float]  # name, alpha, beta
 SIGMOID: Activation = ("sigmoid", 0.0, 0.0)
 TANH: Activation = ("tanh", 0.0, 0.0)
 NONLINEARITIES = ("tanh", "relu", "identity")  # of an Elman cell

@@ -1,33 +1,17 @@
 """A layer's options: checked, normalised, and turned into formulas and weight shapes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._checks import choice, flag, float_dtype, integer
-from .._quantized import INTEGER_DTYPES, dtype_name
-from .kinds import KINDS, NONLINEARITIES, Activation, CellWeights, Formula
-
-# The default alpha and beta of each activation, as many as it takes.
-ACTIVATION_PARAMETERS: dict[str, tuple[float, ...]] = {
-    "sigmoid": (),
-    "tanh": (),
-    "relu": (),
-    "identity": (),
-    "softsign": (),
-    "softplus": (),
-    "leakyrelu": (0.01,),
-    "thresholdedrelu": (1.0,),
-    "elu": (1.0,),
-    "affine": (1.0, 0.0),
-    "scaledtanh": (1.0, 1.0),
-    "hardsigmoid": (0.2, 0.5),
-}
+from .._activations import Activation, checked_activation, plain_activation
+from .._checks import choice, flag, float_dtype, integer, number
+from .._quantized import INTEGER_DTYPES, checked_quantisation
+from .kinds import KINDS, NONLINEARITIES, CellWeights, Formula
 
 _COMMON_OPTIONS = (
     "input_size", "hidden_size", "num_layers", "bidirectional", "reverse", "bias", "clip",
@@ -158,33 +142,23 @@ def _weight_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    try:
-        return float(value)
-    except OverflowError as error:
-        raise ValueError(f"{name} must fit a float, got {value}") from error
+@lru_cache(maxsize=64)  # each step of training asks
+def _cell_names(spec: Spec) -> list[list[str]]:
+    """For each cell, the name of each field of `CellWeights`."""
+    return [[field + suffix for field in CellWeights._fields] for _, suffix in spec.cells()]
 
 
-def checked_activation(argument: str, value: Any) -> Activation:
-    if not isinstance(value, (tuple, list)):
-        value = (value,)
-    if not 1 <= len(value) <= 3:
-        raise ValueError(f"{argument} must be a name or (name, alpha, beta), got {value!r}")
-    name = choice(argument, value[0], ACTIVATION_PARAMETERS)
-    parameters = [0.0, 0.0]
-    for index, default in enumerate(ACTIVATION_PARAMETERS[name]):
-        given = value[1 + index] if 1 + index < len(value) else None
-        parameters[index] = default if given is None else _number(f"{argument}[{1 + index}]", given)
-    if not all(map(math.isfinite, parameters)):
-        raise ValueError(f"{argument} must have a finite alpha and beta, got {value!r}")
-    return name, parameters[0], parameters[1]
+def to_cells(spec: Spec, weights: Mapping[str, Any]) -> list[CellWeights]:
+    return [CellWeights._make(map(weights.get, names)) for names in _cell_names(spec)]
 
 
-def plain_activation(activation: Activation) -> str | Activation:
-    """As `config` shows it: the name alone, unless it has parameters."""
-    return activation if ACTIVATION_PARAMETERS[activation[0]] else activation[0]
+def name_cells(spec: Spec, cells: Iterable[CellWeights]) -> dict[str, Any]:
+    return {
+        name: array
+        for names, cell in zip(_cell_names(spec), cells, strict=True)
+        for name, array in zip(names, cell, strict=True)
+        if array is not None
+    }
 
 
 def _activations(value: Any, count: int, directions: int) -> tuple[Activation, ...] | None:
@@ -198,21 +172,6 @@ def _activations(value: Any, count: int, directions: int) -> tuple[Activation, .
         each = f", or {count} for each direction" if directions == 2 else ""
         raise ValueError(f"activations must list {count}{each}, got {len(value)}: {value!r}")
     return tuple(checked_activation(f"activations[{i}]", item) for i, item in enumerate(value))
-
-
-def checked_quantisation(
-    weights: Any, inputs: Any, dtype: np.dtype
-) -> tuple[str | None, str | None]:
-    if weights is None:
-        if inputs is not None:
-            raise ValueError(f"input_dtype must be None without a weight_dtype, got {inputs!r}")
-        return None, None
-    weights = dtype_name("weight_dtype", weights)
-    if dtype != np.float32:
-        raise ValueError(f"dtype must be float32 for a quantised layer, got {dtype}")
-    if inputs is None:  # raw features span many decades, so their product is a step wider
-        return weights, "int16" if weights == "int8" else "float32"
-    return weights, dtype_name("input_dtype", inputs, (*INTEGER_DTYPES, "float32"))
 
 
 def make_spec(
@@ -239,7 +198,7 @@ def make_spec(
     bidirectional, reverse = flag("bidirectional", bidirectional), flag("reverse", reverse)
     if bidirectional and reverse:
         raise ValueError("reverse must be False for a bidirectional layer, got True")
-    if clip is not None and not _number("clip", clip) > 0:
+    if clip is not None and not number("clip", clip) > 0:
         raise ValueError(f"clip must be positive or None, got {clip}")
     activations = _activations(activations, len(KINDS[kind].activations), 1 + bidirectional)
     nonlinearity = choice("nonlinearity", options["nonlinearity"], NONLINEARITIES)

@@ -1,29 +1,36 @@
 """A stack of packed cells. Every recurrent operator and layer runs on it, once checked."""
 
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._arrays import copy_of, empty, zeros
 from .._checks import Array
-from .._kernels import KERNELS
+from .._kernels import FLOAT32, KERNELS
 from .._lod import Indices, Layout
 from .._quantized import real_dtype
 from .._threads import get_num_threads
 from .kinds import CellWeights, Formula
 
 if TYPE_CHECKING:
-    from .._kernels.host import Buffer
     from .._kernels.kernels import Schedule
 
+_MOST_LANES = 16  # of any instruction set
 
-class Tape(NamedTuple):
-    """What the backward pass needs. It only reads this, so it can run more than once."""
 
-    schedule: "Schedule"
-    inputs: list[Array]  # of each layer
-    records: list["Buffer | None"]
+def tape_widths(
+    directions: Sequence[Formula], layers: int, units: int, outputs: int
+) -> tuple[int, int]:
+    """A tape's reals for each step, and for each row of x, its padding included.
+
+    They hold the cells' records, and the outputs of all layers but the last. They are the same on
+    every instruction set, as a framework may keep them in its cache of compiled graphs.
+    """
+    whole = [-(-size // _MOST_LANES) * _MOST_LANES for size in (units, outputs)]
+    record = FLOAT32.record_size(directions[0], *whole)
+    return layers * len(directions) * record, (layers - 1) * len(directions) * outputs
 
 
 class Stack:
@@ -43,13 +50,12 @@ class Stack:
         """`weights` runs layer by layer, then by direction, and must not change afterwards.
 
         With `single_step`, each product packs float weights as it goes. That has the same bits, and
-        is quicker if the stack runs over only one step, also in training. Such a stack may be used
-        again after its matrices change in place, but it has copies of the biases and peepholes.
+        is quicker if the stack runs over only one step, or only backwards.
         """
         self.weights = weights
         self.dtype = real_dtype(weights[0].weight_hh)
         self._kernels = KERNELS[self.dtype]
-        self._directions = count = len(directions)
+        self._directions, count = directions, len(directions)
         self.width = count * weights[0].weight_hh.shape[1]
         threads = get_num_threads()
         cells = [
@@ -76,7 +82,7 @@ class Stack:
         schedule = self._kernels.Schedule(layout, slots)
         y = self._new_output(x, schedule)
         outputs = [y] * len(self._layers)  # a one-way layer works in place
-        if self._directions == 2 and len(outputs) > 1:
+        if len(self._directions) == 2 and len(outputs) > 1:
             outputs[-2::-2] = [empty(y.shape, self.dtype)] * (len(outputs) // 2)
         self._kernels.run_forward(
             self._layers,
@@ -86,44 +92,44 @@ class Stack:
             h=h,
             c=c,
             trace=trace,
-            training=False,
+            tape=None,
             threads=get_num_threads(),
         )
         return y
 
     def forward_with_tape(
         self, x: Array, layout: Layout, h: Array, c: Array | None
-    ) -> tuple[Array, Tape]:
-        """As `forward`. The tape refers to `x`, which must not change, but not to the results."""
+    ) -> tuple[Array, Array]:
+        """As `forward`, and the tape: one flat array, which may be copied or moved."""
         schedule = self._kernels.Schedule(layout)
-        outputs = [self._new_output(x, schedule) for _ in self._layers]
-        records = self._kernels.run_forward(
+        y, tape = self._new_output(x, schedule), self._new_tape(x, schedule)
+        self._kernels.run_forward(
             self._layers,
             schedule,
             x=x,
-            outputs=outputs,
+            outputs=[*self._upper_inputs(x, tape), y],
             h=h,
             c=c,
             trace=None,
-            training=True,
+            tape=tape,
             threads=get_num_threads(),
         )
-        return outputs[-1], Tape(schedule, [x, *outputs[:-1]], records)
+        return y, tape
 
-    def elman_tape(self, inputs: list[Array], layout: Layout, h: Array, trace: Array) -> Tape:
-        """The tape of a finished run, from each layer's input, the initial h and the trace."""
+    def elman_tape(self, inputs: list[Array], layout: Layout, h: Array, trace: Array) -> Array:
+        """The tape of a finished call, from each layer's input, the initial h and the trace."""
         schedule = self._kernels.Schedule(layout)
-        records: list[Buffer | None] = [
-            self._kernels.elman_tape(
-                cells, schedule, h=h, trace=trace, first_cell=layer * len(cells)
-            )
-            for layer, cells in enumerate(self._layers)
-        ]
-        return Tape(schedule, inputs, records)
+        tape = self._new_tape(inputs[0], schedule)
+        for place, given in zip(self._upper_inputs(inputs[0], tape), inputs[1:], strict=True):
+            place[...] = given
+        self._kernels.fill_elman_tape(self._layers[0][0], schedule, h=h, trace=trace, tape=tape)
+        return tape
 
     def backward(
         self,
-        tape: Tape,
+        x: Array,
+        layout: Layout,
+        tape: Array,
         grad_y: Array,
         grad_h: Array,
         grad_c: Array | None,
@@ -134,24 +140,25 @@ class Stack:
     ) -> tuple[Any, list[CellWeights]]:
         """The gradients of x (None unless needed) and of the weights (empty unless needed).
 
-        `grad_h` and `grad_c` come in for the final state and leave for the initial one.
+        `grad_h` and `grad_c` come in for the final state and leave for the initial one. The
+        tape is only read, so this can run more than once.
         """
+        schedule = self._kernels.Schedule(layout)
+        inputs = [x, *self._upper_inputs(x, tape)]
         upstream: Array | None = grad_y
         grad_weights: list[CellWeights] = []
         threads = get_num_threads()
         for layer in reversed(range(len(self._layers))):
-            cells, x, records = self._layers[layer], tape.inputs[layer], tape.records[layer]
+            cells, x = self._layers[layer], inputs[layer]
             first = layer * len(cells)
             weights = self.weights[first : first + len(cells)]
-            allocate = zeros if tape.schedule.has_padding else empty
+            allocate = zeros if schedule.has_padding else empty
             parts = [allocate(x.shape, self.dtype) if need_x or first else None for _ in cells]
-            padded = [
-                self._new_gradients(cell, tape.schedule.rows, need_weights) for cell in weights
-            ]
+            padded = [self._new_gradients(cell, schedule.rows, need_weights) for cell in weights]
             self._kernels.run_backward(
                 cells,
-                tape.schedule,
-                records,
+                schedule,
+                tape=tape,
                 x=x,
                 dy=upstream,
                 dtrace=grad_trace,
@@ -174,6 +181,19 @@ class Stack:
         """The kernels write no padding, which must be zero."""
         shape = (len(x), self.width) if x.ndim == 2 else (len(x), x.shape[1], self.width)
         return zeros(shape, self.dtype) if schedule.has_padding else empty(shape, self.dtype)
+
+    def _new_tape(self, x: Array, schedule: "Schedule") -> Array:
+        rows, outputs = self.weights[0].weight_hh.shape
+        units = rows // len(self._directions[0].gate_order)
+        per_step, per_row = tape_widths(self._directions, len(self._layers), units, outputs)
+        return empty((schedule.rows * per_step + math.prod(x.shape[:-1]) * per_row,), self.dtype)
+
+    def _upper_inputs(self, x: Array, tape: Array) -> list[Array]:
+        """The inputs of all layers but the first, which lie at the tape's end."""
+        if len(self._layers) == 1:
+            return []
+        shape = (len(self._layers) - 1, *x.shape[:-1], self.width)
+        return list(tape[len(tape) - math.prod(shape) :].reshape(shape))
 
     def _new_gradients(self, cell: CellWeights, rows: int, needed: bool) -> list[Array | None]:
         gradients: list[Array | None] = []

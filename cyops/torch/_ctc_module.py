@@ -14,8 +14,10 @@ from .._kernels import KERNELS
 from .._lod import Indices
 from .._threads import get_num_threads
 from ._operator import Call, Operator
-from ._tensors import DTYPES, HALF_DTYPES, as_array, as_tensor, view
-from ._tracing import Leaf, is_exporting, needs_standard_operators, run_standard
+from ._ops import CTCOptions
+from ._private import ctc_backward, ctc_forward, is_exporting
+from ._tensors import as_array, as_tensor, checked, is_dense, suits_kernels, view
+from ._tracing import Leaf, needs_standard_operators, run_standard
 
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -33,7 +35,7 @@ def _lengths(name: str, given: Any, sequences: int, most: int) -> Indices:
 
 def _checked(call: Call) -> tuple[Array, _Batch]:
     """The scores, (steps, sequences, classes), and the batch. Errors have PyTorch's type."""
-    scores, blank = view(call.inputs[0]), call.options[0]
+    scores, blank = view(call.inputs[0]), call.options.blank
     if scores.strides[2] != scores.itemsize or not scores.flags.aligned:
         scores = scores.copy()
     steps, sequences, classes = scores.shape
@@ -62,16 +64,16 @@ def _alone(log_probs: Tensor, batch: _Batch, n: int) -> tuple[Tensor, Tensor, li
     return log_probs.detach()[:, n : n + 1], own, [int(lengths[n])], [len(own)]
 
 
-def _memo_size(call: Call) -> int:
+def _tape_size(call: Call) -> int:
     steps, sequences, _ = call.inputs[0].shape
     shape = call.indices[0].shape
     return sequences + steps * (sequences + shape[0] * (shape[1] if len(shape) == 2 else 1))
 
 
 class _PaddedCTC(Operator):
-    """Of log_probs; targets, input_lengths and target_lengths; blank and zero_infinity.
+    """Of log_probs, with the indices targets, input_lengths and target_lengths.
 
-    The memo has the kernel's losses, NaN for the sequences left to PyTorch, then its posteriors.
+    The tape has the kernel's losses, NaN for the sequences left to PyTorch, then its posteriors.
     """
 
     has_second_derivative = False
@@ -79,26 +81,26 @@ class _PaddedCTC(Operator):
     def forward(self, call: Call, training: bool) -> list[Array]:
         scores, batch = _checked(call)
         sequences, dtype = scores.shape[1], scores.dtype
-        memo = zeros((_memo_size(call) if training else sequences,), dtype)
+        tape = zeros((_tape_size(call) if training else sequences,), dtype)
         KERNELS[dtype].padded_ctc_loss(
             scores,
             batch,
-            loss=memo[:sequences],
-            posteriors=memo[sequences:] if training else None,
+            loss=tape[:sequences],
+            posteriors=tape[sequences:] if training else None,
             threads=get_num_threads(),
         )
-        loss = memo[:sequences].copy()
+        loss = tape[:sequences].copy()
         for n in np.isnan(loss).nonzero()[0].tolist():
-            loss[n] = torch._ctc_loss(*_alone(call.inputs[0], batch, n), batch[3])[0].item()
-        if call.options[1]:
+            loss[n] = ctc_forward(*_alone(call.inputs[0], batch, n), call.options.blank)[0].item()
+        if call.options.zero_infinity:
             loss[loss == np.inf] = 0
-        return [loss, memo] if training else [loss]
+        return [loss, tape] if training else [loss]
 
     def backward(
-        self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
+        self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
         scores, batch = _checked(call)
-        sequences, saved = scores.shape[1], as_array(memo)
+        sequences, saved = scores.shape[1], as_array(tape)
         grad = empty(scores.shape, scores.dtype)
         KERNELS[scores.dtype].padded_ctc_grad(
             scores,
@@ -109,38 +111,30 @@ class _PaddedCTC(Operator):
             threads=get_num_threads(),
         )
         for n in np.isnan(saved[:sequences]).nonzero()[0].tolist():
-            alone, blank = _alone(call.inputs[0], batch, n), batch[3]
-            forward = torch._ctc_loss(*alone, blank)
-            own = torch.ops.aten._ctc_loss_backward(
-                upstream[0][n : n + 1], *alone, *forward, blank, bool(call.options[1])
-            )
+            alone = _alone(call.inputs[0], batch, n)
+            forward = ctc_forward(*alone, call.options.blank)
+            own = ctc_backward(upstream[0][n : n + 1], *alone, *forward, *call.options)
             grad[:, n : n + 1] = view(own)
         return [grad]
 
     def fake(self, call: Call, training: bool) -> list[Tensor]:
         log_probs = call.inputs[0]
         loss = log_probs.new_empty(log_probs.shape[1])
-        return [loss, log_probs.new_empty(_memo_size(call))] if training else [loss]
+        return [loss, log_probs.new_empty(_tape_size(call))] if training else [loss]
 
     def standard(self, call: Call) -> Sequence[Tensor]:
         targets, input_lengths, target_lengths = (as_tensor(item) for item in call.indices)
         batch, (blank, zero_infinity) = (targets, input_lengths, target_lengths), call.options
-        return [functional.ctc_loss(call.inputs[0], *batch, blank, "none", bool(zero_infinity))]
+        return [functional.ctc_loss(call.inputs[0], *batch, blank, "none", zero_infinity)]
 
 
-_PADDED_CTC = _PaddedCTC("CTCLoss")
-
-
-def _is_dense(value: Any) -> bool:
-    if not isinstance(value, Tensor):
-        return False
-    return value.is_cpu and value.layout is torch.strided and not value.is_nested
+_PADDED_CTC = _PaddedCTC("CTCLoss", CTCOptions)
 
 
 def _are_lengths(value: Any) -> bool:
     if isinstance(value, (tuple, list)):
         return all([type(length) is int for length in value])
-    return _is_dense(value) and value.dtype in _INTEGER_DTYPES
+    return is_dense(value) and value.dtype in _INTEGER_DTYPES
 
 
 class CTCLoss(Leaf, torch.nn.CTCLoss):
@@ -159,11 +153,12 @@ class CTCLoss(Leaf, torch.nn.CTCLoss):
             return run_standard("CTCLoss", super().forward, *arguments)
         if not self._suits_kernels(*arguments):
             return super().forward(*arguments)
-        scores = log_probs if log_probs.dtype in DTYPES else log_probs.float()
+        scores = checked("log_probs", log_probs)
         if scores.ndim == 2:
             scores = scores.unsqueeze(1)
         indices = [targets.long(), input_lengths, target_lengths]
-        (loss,) = _PADDED_CTC.run([scores], indices, [self.blank, 1 if self.zero_infinity else 0])
+        options = CTCOptions(self.blank, bool(self.zero_infinity))
+        (loss,) = _PADDED_CTC.run(Call([scores], indices, options))
         if self.reduction == "mean":
             return (loss / as_tensor(target_lengths).reshape(-1).clamp(min=1)).mean()
         if self.reduction == "sum":
@@ -171,11 +166,9 @@ class CTCLoss(Leaf, torch.nn.CTCLoss):
         return loss if log_probs.ndim == 3 else loss.squeeze(0)
 
     def _suits_kernels(self, log_probs: Any, targets: Any, *lengths: Any) -> bool:
-        if not (_is_dense(log_probs) and _is_dense(targets)):
-            return False
-        widened = log_probs.dtype in HALF_DTYPES and torch.is_autocast_enabled("cpu")
         return (
-            (log_probs.dtype in DTYPES or widened)
+            suits_kernels(log_probs)
+            and is_dense(targets)
             and log_probs.ndim in (2, 3)
             and log_probs.numel() > 0
             and targets.ndim in (1, 2)

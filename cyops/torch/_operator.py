@@ -1,7 +1,7 @@
 """A pair of kernels as a node of autograd's graph, and as operators for `torch.compile`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
@@ -13,54 +13,50 @@ from .._checks import Array
 from ._tensors import as_tensor, copies
 from ._tracing import needs_standard_operators
 
-_ARGUMENTS = "Tensor[] inputs, Tensor?[] indices, SymInt[] options"
 _form = attrgetter("shape", "dtype")
 
 
 class Call(NamedTuple):
-    inputs: Sequence[Tensor]  # differentiable; checked, and of one dtype
+    inputs: Sequence[Tensor]  # differentiable, and `checked`
     indices: Sequence[Any]  # lengths and labels, unchecked; the kernels get copies, not tensors
-    options: Sequence[int]
+    options: Any  # the operator's own named tuple, whose fields are bool, int or str
 
 
 class Operator(ABC):
-    """Outputs are the results and then a memo: what `forward` leaves for `backward`."""
+    """Outputs are the results and then a tape: one array, whose size follows from the shapes."""
 
     has_second_derivative = True
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, options: Any) -> None:
+        """`options` is the class of its calls' options."""
+        self.name, self._options = name, options
+        fields = [f"{kind.__name__} {field}" for field, kind in options.__annotations__.items()]
+        call = ", ".join(["Tensor[] inputs", "Tensor?[] indices", *fields])
         self._forward_op = torch.library.custom_op(
             f"cyops::{name}",
-            lambda *arguments: self._compiled_forward(*arguments),
+            self._with_flat_arguments(self.outputs, copies),
             mutates_args=(),
-            schema=f"({_ARGUMENTS}, bool training) -> Tensor[]",
+            schema=f"({call}, bool training) -> Tensor[]",
         )
-        self._forward_op.register_fake(
-            lambda inputs, indices, options, training: self.fake(
-                Call(inputs, indices, options), training
-            )
-        )
+        self._forward_op.register_fake(self._with_flat_arguments(self.fake, list))
         self._forward_op.register_autograd(self._differentiate, setup_context=self._save)
         self._backward_op = torch.library.custom_op(
             f"cyops::{name}_backward",
-            lambda *arguments: self._compiled_backward(*arguments),
+            self._with_flat_arguments(self.gradients, copies),
             mutates_args=(),
-            schema=f"({_ARGUMENTS}, Tensor memo, Tensor?[] upstream, bool[] needed) -> Tensor[]",
+            schema=f"({call}, Tensor tape, Tensor?[] upstream, bool[] needed) -> Tensor[]",
         )
         self._backward_op.register_fake(
-            lambda inputs, *rest: [
-                x.new_empty(x.shape) for x, need in zip(inputs, rest[-1], strict=True) if need
-            ]
+            lambda inputs, *rest: [x.new_empty(x.shape) for x in compress(inputs, rest[-1])]
         )
 
     @abstractmethod
     def forward(self, call: Call, training: bool) -> list[Array]:
-        """The outputs, new and contiguous. There is a memo only if `training`."""
+        """The outputs, new and contiguous. There is a tape only if `training`."""
 
     @abstractmethod
     def backward(
-        self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
+        self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
         """An array for each `needed` input. Of several `upstream`, some may be None."""
 
@@ -72,46 +68,48 @@ class Operator(ABC):
     def standard(self, call: Call) -> Sequence[Tensor]:
         """The results, from PyTorch's standard operators."""
 
-    def run(self, inputs: list[Tensor], indices: list[Any], options: list[int]) -> Sequence[Tensor]:
+    def run(self, call: Call) -> Sequence[Tensor]:
         """The results, from the kernels. In eager calls a `torch.library` operator is too slow."""
-        training = is_training(inputs)
+        training = is_training(call.inputs)
         if torch.compiler.is_dynamo_compiling():
-            outputs = self._forward_op(inputs, [as_tensor(i) for i in indices], options, training)
+            indices = [as_tensor(item) for item in call.indices]
+            outputs = self._forward_op(call.inputs, indices, *call.options, training)
             return outputs[:-1] if training else outputs
-        return self._run_eagerly(inputs, indices, options, training)
+        return self._run_eagerly(call, training)
 
     @torch.compiler.disable  # Dynamo would take up the calls inside a frame that it had given up
-    def _run_eagerly(
-        self, inputs: list[Tensor], indices: list[Any], options: list[int], training: bool
-    ) -> Sequence[Tensor]:
-        if indices:
-            indices = copies(indices)  # the caller may reuse its own before the backward pass
-        if training:
-            return Kernels.apply((self, self.outputs, indices, options), *inputs)
-        return self.outputs(Call(inputs, indices, options), False)
+    def _run_eagerly(self, call: Call, training: bool) -> Sequence[Tensor]:
+        if call.indices:  # the caller may reuse its own before the backward pass
+            call = Call(call.inputs, copies(call.indices), call.options)
+        return _Node.apply((self, call), *call.inputs) if training else self.outputs(call, False)
 
     def outputs(self, call: Call, training: bool) -> list[Tensor]:
         return [*map(torch.from_numpy, self.forward(call, training))]
 
     def gradients(
-        self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
+        self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> list[Tensor]:
         """Those that are `needed`, from the kernels."""
-        arrays = self.backward(call, memo, upstream, needed)
+        arrays = self.backward(call, tape, upstream, needed)
         return [*map(torch.from_numpy, compress(arrays, needed))]
 
     def standard_gradients(
-        self, call: Call, upstream: Sequence[Any], needed: Sequence[bool]
+        self, call: Call, sources: Sequence[Tensor], upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Tensor]:
-        """The same from standard operators, for a backward pass that is traced or transformed."""
+        """The same from standard operators, for a backward pass that is traced or transformed.
+
+        The inputs of `call` give the numbers, and `sources` their places in the graph.
+        """
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            inputs = [x.view_as(x) for x in call.inputs]  # one tensor may be several inputs
+            inputs = [source.clone() for source in sources]
+            for x, numbers in zip(inputs, call.inputs, strict=True):
+                x.detach().copy_(numbers.detach())
             results = self.standard(call._replace(inputs=inputs))
         used = [index for index, gradient in enumerate(upstream) if gradient is not None]
         gradients = torch.autograd.grad(
             [results[index] for index in used],
-            [x for x, need in zip(inputs, needed, strict=True) if need],
+            [*compress(inputs, needed)],
             [upstream[index] for index in used],
             create_graph=create_graph,
             allow_unused=True,
@@ -126,25 +124,25 @@ class Operator(ABC):
             f"which cyops.torch.revert gives back"
         )
 
-    def _compiled_forward(self, inputs: Any, indices: Any, options: Any, training: bool) -> Any:
-        return self.outputs(Call(inputs, copies(indices), options), training)
-
-    def _compiled_backward(self, inputs: Any, indices: Any, options: Any, *rest: Any) -> Any:
-        return self.gradients(Call(inputs, copies(indices), options), *rest)
+    def _with_flat_arguments(self, method: Callable[..., Any], convert_indices: Any) -> Any:
+        count = len(self._options._fields)
+        return lambda inputs, indices, *rest: method(
+            Call(inputs, convert_indices(indices), self._options(*rest[:count])), *rest[count:]
+        )
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        differentiable, indices, ctx.options, _ = inputs
-        ctx.count = len(differentiable)
+        differentiable, indices, *options, _ = inputs
+        ctx.count, ctx.options = len(differentiable), self._options(*options)
         ctx.save_for_backward(output[-1], *differentiable, *indices)
 
     def _differentiate(self, ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
-        memo, *saved = ctx.saved_tensors
+        tape, *saved = ctx.saved_tensors
         call = Call(saved[: ctx.count], saved[ctx.count :], ctx.options)
         needed, *others = ctx.needs_input_grad
         if torch.is_grad_enabled():
-            gradients = self.standard_gradients(call, upstream[:-1], needed)
+            gradients = self.standard_gradients(call, call.inputs, upstream[:-1], needed)
         else:
-            gradients = self._backward_op(*call, memo, upstream[:-1], needed)
+            gradients = self._backward_op(*call[:2], *call.options, tape, upstream[:-1], needed)
         nothing = [[None] * len(other) if isinstance(other, list) else None for other in others]
         return _spread(gradients, needed), *nothing
 
@@ -162,32 +160,34 @@ def _spread(gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor 
     return [next(remaining) if need else None for need in needed]
 
 
-class Kernels(torch.autograd.Function):
-    """The eager node. A job's `outputs` is its operator's, or a quicker way to the same."""
+class _Node(torch.autograd.Function):
+    """Of an eager call. It holds no memory but its saved tensors, which autograd manages."""
 
     @staticmethod
-    def forward(ctx: Any, job: tuple[Operator, Any, Any, Any], *inputs: Tensor) -> Any:
-        operator, outputs, indices, options = job
-        *results, memo = outputs(Call(inputs, indices, options), True)
-        ctx.job = operator, indices, options, [*map(_form, inputs)]
-        ctx.save_for_backward(memo, *inputs)
+    def forward(ctx: Any, job: tuple[Operator, Call], *sources: Tensor) -> Any:
+        operator, (_, indices, options) = job
+        # A saved tensor follows `x.data = ...`. An alias keeps the numbers that were used.
+        inputs = [x.detach() for x in sources]
+        *results, tape = operator.outputs(Call(inputs, indices, options), True)
+        ctx.job = operator, indices, options, [*map(_form, (tape, *sources))]
+        ctx.save_for_backward(tape, *sources, *inputs)
         ctx.set_materialize_grads(len(results) == 1)
         return tuple(results)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        memo, *inputs = ctx.saved_tensors  # raises if one was freed or edited in place
-        operator, indices, options, forms = ctx.job
-        if [*map(_form, inputs)] != forms:  # autograd overlooks `x.data = ...`
+        tape, *saved = ctx.saved_tensors  # raises if one was freed or edited in place
+        (operator, indices, options, forms), needed = ctx.job, ctx.needs_input_grad[1:]
+        sources, call = saved[: len(needed)], Call(saved[len(needed) :], indices, options)
+        if [*map(_form, (tape, *sources))] != forms:
             raise RuntimeError(
-                "an input or weight of cyops.torch has changed its shape or dtype since the "
-                "forward pass"
+                "a tensor that cyops.torch saved has changed its shape or dtype since the forward "
+                "pass"
             )
-        call, needed = Call(inputs, indices, options), ctx.needs_input_grad[1:]
         # In a backward pass, gradients are enabled only by create_graph=True.
         if torch.is_grad_enabled() or needs_standard_operators(upstream):
-            gradients = operator.standard_gradients(call, upstream, needed)
+            gradients = operator.standard_gradients(call, sources, upstream, needed)
         else:
-            gradients = operator.gradients(call, memo, upstream, needed)
+            gradients = operator.gradients(call, tape, upstream, needed)
         return None, *_spread(gradients, needed)

@@ -1,7 +1,7 @@
 """Row convolution and the CTC loss on ragged tensors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,21 +30,24 @@ def _fx_node(function: Any, arguments: tuple[Any, ...], options: dict[str, Any])
     return tracer.create_proxy("call_function", function, plain, options)
 
 
+class _ConvOptions(NamedTuple):
+    batch_first: bool
+
+
 class _RowConv(Operator):
-    """Of x and weight; lod; batch_first."""
+    """Of x and weight, with the index lod."""
 
     def forward(self, call: Call, training: bool) -> list[Array]:
         x, weight = map(as_array, call.inputs)
-        y = convolution.row_conv(x, call.indices[0], weight, batch_first=bool(call.options[0]))
+        y = convolution.row_conv(x, call.indices[0], weight, batch_first=call.options.batch_first)
         return [y, np.empty(0, x.dtype)] if training else [y]
 
     def backward(
-        self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
+        self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
         x, weight = map(as_array, call.inputs)
-        return convolution.row_conv_grad(
-            as_array(upstream[0]), x, call.indices[0], weight, batch_first=bool(call.options[0])
-        )
+        grad_y, (lod,), (batch_first,) = as_array(upstream[0]), call.indices, call.options
+        return convolution.row_conv_grad(grad_y, x, lod, weight, batch_first=batch_first)
 
     def fake(self, call: Call, training: bool) -> list[Tensor]:
         x = call.inputs[0]
@@ -52,10 +55,10 @@ class _RowConv(Operator):
 
     def standard(self, call: Call) -> Sequence[Tensor]:
         x, weight = call.inputs
-        return [_standard.row_conv(x, call.indices[0], weight, bool(call.options[0]))]
+        return [_standard.row_conv(x, call.indices[0], weight, call.options.batch_first)]
 
 
-_ROW_CONV = _RowConv("row_conv")
+_ROW_CONV = _RowConv("row_conv", _ConvOptions)
 
 
 def row_conv(x: Tensor, lod: LoDLike, weight: Tensor, *, batch_first: bool = False) -> Tensor:
@@ -76,32 +79,33 @@ def row_conv(x: Tensor, lod: LoDLike, weight: Tensor, *, batch_first: bool = Fal
             f"x must be (rows, features) or (steps, batch, features), and weight must have shape "
             f"(context, features), got {tuple(x.shape)} and {tuple(weight.shape)}"
         )
-    call = [x, weight], [lod], [1 if flag("batch_first", batch_first) else 0]
+    call = Call([x, weight], [lod], _ConvOptions(flag("batch_first", batch_first)))
     if needs_standard_operators((x, weight, lod)):
-        return run_standard("row_conv", _ROW_CONV.standard, Call(*call))[0]
-    return _ROW_CONV.run(*call)[0]
+        return run_standard("row_conv", _ROW_CONV.standard, call)[0]
+    return _ROW_CONV.run(call)[0]
+
+
+class CTCOptions(NamedTuple):
+    blank: int
+    zero_infinity: bool
 
 
 class _RaggedCTC(Operator):
-    """Of logits; lod, labels and label_lod; blank and zero_infinity. The memo is the gradient."""
+    """Of logits, with the indices lod, labels and label_lod. The tape is the gradient."""
 
     def forward(self, call: Call, training: bool) -> list[Array]:
-        logits, (blank, zero_infinity) = as_array(call.inputs[0]), call.options
-        options: dict[str, Any] = {"blank": blank, "zero_infinity": zero_infinity}
+        logits, options = as_array(call.inputs[0]), call.options._asdict()
         if training:
             return [*ctc.ctc_loss_and_grad(logits, *call.indices, **options)]
         return [ctc.ctc_loss(logits, *call.indices, **options)]
 
     def backward(
-        self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
+        self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
-        scales = as_array(upstream[0]).repeat(ragged_lod(call.indices[0], len(memo)).lengths)
+        scales = as_array(upstream[0]).repeat(ragged_lod(call.indices[0], len(tape)).lengths)
+        grad = empty(tuple(tape.shape), scales.dtype)
         with np.errstate(all="ignore"):
-            return [
-                np.multiply(
-                    as_array(memo), scales[:, None], out=empty(tuple(memo.shape), scales.dtype)
-                )
-            ]
+            return [np.multiply(as_array(tape), scales[:, None], out=grad)]
 
     def fake(self, call: Call, training: bool) -> list[Tensor]:
         logits, lod = call.inputs[0], call.indices[0]
@@ -109,12 +113,11 @@ class _RaggedCTC(Operator):
         return [loss, logits.new_empty(logits.shape)] if training else [loss]
 
     def standard(self, call: Call) -> Sequence[Tensor]:
-        (lod, labels, label_lod), (blank, zero_infinity) = call.indices, call.options
-        logits = call.inputs[0]
-        return [_standard.ctc_loss(logits, lod, labels, label_lod, blank, bool(zero_infinity))]
+        lod, labels, label_lod = call.indices
+        return [_standard.ctc_loss(call.inputs[0], lod, labels, label_lod, *call.options)]
 
 
-_RAGGED_CTC = _RaggedCTC("ctc_loss")
+_RAGGED_CTC = _RaggedCTC("ctc_loss", CTCOptions)
 
 
 def ctc_loss(
@@ -145,10 +148,10 @@ def ctc_loss(
     blank, classes = integer("blank", blank), logits.shape[1]
     if not -classes <= blank < classes:
         raise ValueError(f"blank must be one of the {classes} classes of logits, got {blank}")
-    call = [logits], indices, [blank, 1 if flag("zero_infinity", zero_infinity) else 0]
+    call = Call([logits], indices, CTCOptions(blank, flag("zero_infinity", zero_infinity)))
     if needs_standard_operators((logits, indices)):
-        return run_standard("ctc_loss", _RAGGED_CTC.standard, Call(*call))[0]
-    return _RAGGED_CTC.run(*call)[0]
+        return run_standard("ctc_loss", _RAGGED_CTC.standard, call)[0]
+    return _RAGGED_CTC.run(call)[0]
 
 
 for _function in (row_conv, ctc_loss):

@@ -1,89 +1,110 @@
-"""A stack of recurrent layers as one operator."""
+"""A stack of recurrent layers as one operator. It checks the arrays that the kernels will read."""
 
+import math
 from collections.abc import Sequence
-from ctypes import addressof, c_char
 from functools import lru_cache
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._checks import Array, whole_numbers
-from .._kernels import host
-from .._lod import Layout, layout_of
-from .._recurrent.kinds import CellWeights, Formula
+from .._lod import Layout, layout_of, plain_lengths
+from .._recurrent.kinds import CellWeights
 from .._recurrent.spec import make_spec
-from .._recurrent.stack import Stack, Tape
+from .._recurrent.stack import Stack, tape_widths
 from ._operator import Call, Operator
-from ._tensors import DTYPES, as_array, as_tensor, view
-
-MODES = ("LSTM", "GRU", "RNN_TANH", "RNN_RELU")
-# Bytes of recurrent weights up to which making a stack twice would show in a training step's time.
-# A larger one is not kept between the passes, when FSDP means the memory to be free.
-_SMALL_STACK = 1 << 19
+from ._tensors import as_array, as_tensor, view
 
 
 class Options(NamedTuple):
-    """Of a call whose inputs are x, the given parts of the state, and the weights.
+    """Of a call whose inputs are x, the parts of the state if it has one, and the weights.
 
     A packed x has the indices `batch_sizes` and `unsorted_indices`. Other 2-D x is one sequence.
     """
 
-    mode: int  # in MODES
-    directions: int
-    bias: int
-    projected: int
-    batch_first: int
-    given_states: int
+    mode: str  # this and the next six are the module's
+    input_size: int
+    hidden_size: int
+    proj_size: int
+    bias: bool
+    bidirectional: bool
+    batch_first: bool
+    has_state: bool
+    first_layer: int  # of those that the call runs
+    layers: int
 
 
-class Parts(NamedTuple):
-    options: Options
-    x: Tensor
-    state: Sequence[Tensor]
-    weights: Sequence[Tensor]
-    per_cell: int  # weights
-    state_sizes: tuple[int, ...]  # of h, and of c for an LSTM
+class _Model:
+    """What follows from the options alone."""
+
+    def __init__(self, options: Options) -> None:
+        kind, _, nonlinearity = options.mode.partition("_")
+        own: dict[str, Any] = {"nonlinearity": nonlinearity} if nonlinearity else {}
+        spec = make_spec(kind, 1, 1, bidirectional=options.bidirectional, bias=options.bias, **own)
+        spec = spec._replace(
+            input_size=options.input_size,
+            hidden_size=options.hidden_size,
+            proj_size=options.proj_size,
+        )
+        layers = range(options.first_layer, options.first_layer + options.layers)
+        self.cells = [
+            (suffix, spec.cell_shapes(layer))
+            for layer, suffix in spec._replace(num_layers=layers.stop).cells()
+            if layer in layers
+        ]
+        self.formulas, self.state_sizes = spec.formulas(), spec.state_sizes
+        self.first_weight = 1 + len(self.state_sizes) * options.has_state  # among the inputs
+
+    def stack(self, call: Call, dtype: np.dtype, single_step: bool) -> Stack:
+        """On the weights as they are now. No later call reuses it, so it is never stale."""
+        weights, cells = iter(call.inputs[self.first_weight :]), []
+        for suffix, shapes in self.cells:
+            arrays = {}
+            for field, shape in shapes.items():
+                arrays[field] = array = as_array(next(weights))
+                if array.shape != shape or array.dtype != dtype:
+                    raise _mismatch(field + suffix, array, shape, dtype)
+            cells.append(CellWeights(**arrays))
+        return Stack(self.formulas, cells, single_step=single_step)
+
+    def state(self, given: Sequence[Any], batch: tuple[int, ...], dtype: np.dtype) -> list[Array]:
+        """h and c, or their gradients, as copies for the stack to update; zeros if not given."""
+        state = []
+        for index, size in enumerate(self.state_sizes):
+            shape = (len(self.cells), *batch, size)
+            if not given or given[index] is None:
+                part = np.zeros(shape, dtype)
+            else:
+                part = view(given[index]).copy()
+            if part.shape != shape or part.dtype != dtype:
+                name = f"hx[{index}]" if len(self.state_sizes) == 2 else "hx"
+                raise _mismatch(name, part, shape, dtype)
+            state.append(part)
+        return state
 
 
-def parts_of(call: Call) -> Parts:
-    options, inputs = Options._make(call.options), call.inputs
-    first = 1 + options.given_states
-    rows, outputs = inputs[first + 1].shape  # of weight_hh
-    sizes = (outputs, rows // 4) if MODES[options.mode] == "LSTM" else (outputs,)
-    per_cell = 2 + 2 * options.bias + options.projected
-    return Parts(options, inputs[0], inputs[1:first], inputs[first:], per_cell, sizes)
+_model_of = lru_cache(maxsize=256)(_Model)
 
 
-@lru_cache
-def formulas_of(mode: int, directions: int) -> Sequence[Formula]:
-    kind, _, nonlinearity = MODES[mode].partition("_")
-    options: dict[str, Any] = {"nonlinearity": nonlinearity} if nonlinearity else {}
-    return make_spec(kind, 1, 1, 1, bidirectional=directions == 2, **options).formulas()
+def _mismatch(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype) -> RuntimeError:
+    if array.shape != shape:
+        return RuntimeError(f"{name} must have shape {shape}, got {array.shape}")
+    return RuntimeError(f"{name} must have the input's dtype, {dtype}, got {array.dtype}")
 
 
-def cells_of(parts: Parts, weights: list[Any]) -> list[CellWeights]:
-    count = parts.per_cell
-    cells = [weights[first : first + count] for first in range(0, len(weights), count)]
-    if not parts.options.bias:
-        cells = [[*cell[:2], None, None, *cell[2:]] for cell in cells]
-    return [CellWeights(*cell) for cell in cells]
-
-
-def _stack(parts: Parts, single_step: bool, cells: Sequence[CellWeights] = ()) -> Stack:
-    """From the weights as they are now: no later call reuses it, so it is never stale."""
-    cells = cells or cells_of(parts, [as_array(weight) for weight in parts.weights])
-    formulas = formulas_of(parts.options.mode, parts.options.directions)
-    return Stack(formulas, cells, single_step=single_step)
+def _h_and_c(state: list[Array]) -> tuple[Array, Array | None]:
+    """As the stack takes them: with an axis for the batch, which one sequence's state lacks."""
+    parts = state if state[0].ndim == 3 else [part[:, None] for part in state]
+    return parts[0], parts[1] if len(parts) == 2 else None
 
 
 def _packed_layout(rows: int, batch_sizes: Array, unsorted_indices: Array | None) -> Layout:
     """In the caller's order, so states need no sorting. Checked, as anyone can build one."""
-    measured = host.plain_lengths(batch_sizes)
+    measured = plain_lengths(batch_sizes)
     if measured is None:
-        measured = host.plain_lengths(whole_numbers("input.batch_sizes", batch_sizes))
+        measured = plain_lengths(whole_numbers("input.batch_sizes", batch_sizes))
     counts = measured[0].tolist() if measured else []
     if not (measured and counts and counts == sorted(counts, reverse=True)):
         raise RuntimeError(
@@ -103,137 +124,98 @@ def _packed_layout(rows: int, batch_sizes: Array, unsorted_indices: Array | None
     return Layout((-sizes).searchsorted(-positions), positions, 0, False, step_rows)
 
 
-def _addresses(weights: Sequence[Tensor]) -> list[tuple[int, bool]]:
-    return [(weight.data_ptr(), weight.is_contiguous()) for weight in weights]
-
-
-def _state(parts: Parts, batch: int, given: Sequence[Tensor | None]) -> list[Any]:
-    """h and c, or their gradients, as copies for the stack to update; zeros if not given."""
-    cells = len(parts.weights) // parts.per_cell
-    state: list[Array | None] = [None, None]
-    for index, size in enumerate(parts.state_sizes):
-        part, shape = given[index] if given else None, (cells, batch, size)
-        if part is None:
-            state[index] = np.zeros(shape, DTYPES[parts.x.dtype])
-        elif part.shape == shape:
-            state[index] = view(part).copy()
-        else:  # a packed batch's size is not known sooner
-            raise RuntimeError(f"hx must have shape {shape}, got {tuple(part.shape)}")
-    return state
-
-
-class _TapeOwner(np.ndarray):
-    """A byte that keeps a tape alive.
-
-    Autograd manages only tensors. Saving this byte as one makes the tape last as long as the
-    node's other buffers: until a backward pass without retain_graph, and not at all when
-    checkpointed. The tape lacks x, as it must point into no tensor: FSDP frees and moves them.
-    """
-
-    tape: Tape
-    batch: int
-    stack: Stack | None = None  # a small one, good only while the weights stay at `addresses`
-    addresses: list[tuple[int, bool]]
-
-
-# By the byte's address, because autograd may hand back another tensor for it.
-_owners: WeakValueDictionary[int, _TapeOwner] = WeakValueDictionary()
-
-
-def run_stack(
-    stack: Stack, x: Array, layout: Layout, state: list[Array], training: bool
-) -> list[Array]:
-    """y, the `state`, updated in place, and if `training` the tape's owner."""
-    h, c = state if len(state) == 2 else (state[0], None)
-    if not training:
-        return [stack.forward(x, layout, h, c), *state]
-    y, tape = stack.forward_with_tape(x, layout, h, c)
-    del tape.inputs[0]
-    owner = _TapeOwner(1, np.uint8)
-    owner.fill(0)
-    owner.tape, owner.batch = tape, len(layout.lengths)
-    _owners[addressof(c_char.from_buffer(owner.data))] = owner
-    return [y, *state, owner]
+def _sequences(call: Call, model: _Model) -> tuple[Array, Layout, tuple[int, ...]]:
+    """x, its layout, and the state's axis for the batch, if it has one."""
+    x = as_array(call.inputs[0])
+    shape, features = x.shape, model.cells[0][1]["weight_ih"][1]
+    if call.indices and len(shape) != 2:
+        raise RuntimeError(f"packed input must be 2-D, got shape {shape}")
+    if len(shape) not in (2, 3):
+        raise ValueError(f"input must be 2-D or 3-D, got shape {shape}")
+    if shape[-1] != features:
+        raise RuntimeError(f"input must have input_size = {features} features, got {shape[-1]}")
+    if call.indices:
+        layout = _packed_layout(len(x), *call.indices)
+    else:
+        layout = layout_of(shape, None, call.options.batch_first)
+    return x, layout, (len(layout.lengths),) if call.indices or len(shape) == 3 else ()
 
 
 class _Recurrence(Operator):
-    def forward(self, call: Call, training: bool, cells: Sequence[CellWeights] = ()) -> list[Array]:
-        """`cells`, if given, are the memory of the call's weights."""
-        parts = parts_of(call)
-        x = as_array(parts.x)
-        if call.indices:
-            layout = _packed_layout(len(x), *call.indices)
-            steps = len(call.indices[0])
-        else:
-            layout = layout_of(x.shape, None, bool(parts.options.batch_first))
-            steps = x.shape[parts.options.batch_first]
-        state = _state(parts, len(layout.lengths), parts.state)
-        stack = _stack(parts, single_step=steps <= 1, cells=cells)
-        outputs: list[Any] = run_stack(stack, x, layout, state[: len(parts.state_sizes)], training)
-        if training and sum([cell.weight_hh.nbytes for cell in stack.weights]) <= _SMALL_STACK:
-            outputs[-1].stack = stack
-            outputs[-1].addresses = _addresses(parts.weights)
-        return outputs
+    def forward(self, call: Call, training: bool) -> list[Array]:
+        model = _model_of(call.options)
+        x, layout, batch = _sequences(call, model)
+        state = model.state(call.inputs[1 : model.first_weight], batch, x.dtype)
+        stack = model.stack(call, x.dtype, math.prod(x.shape[:-1]) <= len(layout.lengths))
+        if not training:
+            return [stack.forward(x, layout, *_h_and_c(state)), *state]
+        y, tape = stack.forward_with_tape(x, layout, *_h_and_c(state))
+        return [y, *state, tape]
 
     def backward(
-        self, call: Call, memo: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
+        self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
-        owner: Any = _owners.get(memo.data_ptr())
-        if owner is None:  # a saved-tensor hook has moved the byte
-            owner = self.forward(call, True)[-1]
-        parts = parts_of(call)
-        x, given, stack = as_array(parts.x), len(parts.state), owner.stack
-        if stack is None or owner.addresses != _addresses(parts.weights):
-            stack = _stack(parts, single_step=True)  # packs nothing; this pass packs transposes
+        model = _model_of(call.options)
+        x, layout, batch = _sequences(call, model)
+        stack = model.stack(call, x.dtype, single_step=True)
         if upstream[0] is None:
-            grad_y = np.zeros((*x.shape[:-1], stack.width), stack.dtype)
+            grad_y = np.zeros((*x.shape[:-1], stack.width), x.dtype)
         else:
             grad_y = as_array(upstream[0])
-        grad_state = _state(parts, owner.batch, upstream[1:])
-        tape = Tape(owner.tape.schedule, [x, *owner.tape.inputs], owner.tape.records)
+        grad_state = model.state(upstream[1:], batch, x.dtype)
         grad_x, cells = stack.backward(
-            tape, grad_y, *grad_state, need_x=needed[0], need_weights=any(needed[1 + given :])
+            x,
+            layout,
+            as_array(tape),
+            grad_y,
+            *_h_and_c(grad_state),
+            need_x=needed[0],
+            need_weights=any(needed[model.first_weight :]),
         )
-        return [grad_x, *grad_state[:given], *(w for cell in cells for w in cell if w is not None)]
+        grad_weights = [part for cell in cells for part in cell if part is not None]
+        return [grad_x, *grad_state[: model.first_weight - 1], *grad_weights]
 
     def fake(self, call: Call, training: bool) -> list[Tensor]:
-        options, x, state, weights, per_cell, sizes = parts_of(call)
+        (x, *rest), options, model = call.inputs, call.options, _model_of(call.options)
         batch: Any
-        if state:
-            batch = state[0].shape[1]
+        if options.has_state:
+            batch = rest[0].shape[1:-1]
         elif not call.indices:
-            batch = x.shape[1 - options.batch_first] if x.ndim == 3 else 1
+            batch = [x.shape[0 if options.batch_first else 1]] if x.ndim == 3 else []
         elif call.indices[1] is not None:
-            batch = call.indices[1].shape[0]
+            batch = call.indices[1].shape
         else:
-            batch = torch.library.get_ctx().new_dynamic_size()
-        y = x.new_empty((*x.shape[:-1], options.directions * sizes[0]))
-        final = [x.new_empty((len(weights) // per_cell, batch, size)) for size in sizes]
-        return [y, *final, x.new_empty(1, dtype=torch.uint8)] if training else [y, *final]
+            batch = [torch.library.get_ctx().new_dynamic_size()]
+        outputs = model.state_sizes[0]
+        y = x.new_empty((*x.shape[:-1], len(model.formulas) * outputs))
+        final = [x.new_empty((len(model.cells), *batch, size)) for size in model.state_sizes]
+        widths = tape_widths(model.formulas, options.layers, options.hidden_size, outputs)
+        tape = x.new_empty(math.prod(x.shape[:-1]) * sum(widths))
+        return [y, *final, tape] if training else [y, *final]
 
     def standard(self, call: Call) -> Sequence[Tensor]:
-        options, x, state, weights, per_cell, sizes = parts_of(call)
-        cells, axis = len(weights) // per_cell, 1 - options.batch_first
+        options, model = call.options, _model_of(call.options)
+        x, *state = call.inputs[: model.first_weight]
         batch_sizes, order = map(as_tensor, call.indices or (None, None))
+        axis = 0 if options.batch_first else 1
         unbatched = x.ndim == 2 and batch_sizes is None
         if unbatched:
-            x = x.unsqueeze(axis)
+            x, state = x.unsqueeze(axis), [part.unsqueeze(1) for part in state]
         if not state:
             batch = x.shape[axis] if batch_sizes is None else int(call.indices[0][0])
-            state = [x.new_zeros(cells, batch, size) for size in sizes]
+            state = [x.new_zeros(len(model.cells), batch, size) for size in model.state_sizes]
         elif order is not None:
             state = [part[:, order.argsort()] for part in state]
-        function = getattr(torch, MODES[options.mode].lower())
-        layers, both_ways = cells // options.directions, options.directions == 2
-        hx = state if len(state) == 2 else state[0]
-        arguments = (hx, weights, bool(options.bias), layers, 0.0, True, both_ways)
+        function = getattr(torch, options.mode.lower())
+        hx, weights = state if len(state) == 2 else state[0], call.inputs[model.first_weight :]
+        arguments = (hx, weights, options.bias, options.layers, 0.0, True, options.bidirectional)
         if batch_sizes is None:
-            y, *final = function(x, *arguments, bool(options.batch_first))
+            y, *final = function(x, *arguments, options.batch_first)
         else:
             y, *final = function(x, batch_sizes, *arguments)
         if order is not None:
             final = [part[:, order] for part in final]
-        return [y.squeeze(axis) if unbatched else y, *final]
+        return [y.squeeze(axis), *[part.squeeze(1) for part in final]] if unbatched else [y, *final]
 
 
-RECURRENCE = _Recurrence("recurrence")
+RECURRENCE = _Recurrence("recurrence", Options)

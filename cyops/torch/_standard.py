@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._lod import LoD
+from ._private import has_dispatch_modes, is_exporting
 from ._tensors import as_tensor, constant_lengths
-from ._tracing import is_exporting
 
 _IMPOSSIBLE = -1e30  # a log-probability; -inf would give NaN gradients
 
@@ -65,7 +65,7 @@ def row_conv(x: Tensor, lod: Any, weight: Tensor, batch_first: bool) -> Tensor:
 def _longest(lod: Any, lengths: Tensor, rows: int) -> Any:
     """The greatest length, or all the rows if the graph's shapes may not depend on it."""
     compiling = torch.compiler.is_dynamo_compiling()
-    if not compiling and not torch._C._len_torch_dispatch_stack() and type(lengths) is Tensor:
+    if not compiling and not has_dispatch_modes() and type(lengths) is Tensor:
         return functional.pad(lengths, (0, 1)).max()
     if isinstance(lod, LoD) and (is_exporting() or not compiling):
         return max([0, *constant_lengths(lod)])

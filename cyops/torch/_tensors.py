@@ -1,69 +1,54 @@
 """Tensors on their way to the kernels."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
-from .._checks import Array
+from .._kernels import host
 from .._lod import LoD
-from ._tracing import is_exporting
+from ._private import is_exporting
 
-DTYPES: dict[torch.dtype, np.dtype] = {
-    torch.float32: np.dtype(np.float32),
-    torch.float64: np.dtype(np.float64),
-}
-HALF_DTYPES = (torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.float64)
+_HALF_DTYPES = (torch.bfloat16, torch.float16)
+_REAL_TYPES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+_NUMPY_DTYPES = {getattr(torch, dtype.name): dtype for dtype in map(np.dtype, _REAL_TYPES)}
+
+# `Tensor.numpy`, and so `numpy.asarray`, would forbid resizing the tensor for good.
+view = partial(host.view_tensor, _NUMPY_DTYPES, False)
+as_array = partial(host.view_tensor, _NUMPY_DTYPES, True)  # which the kernels can read
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is an ordinary tensor on the CPU."""
+    if not isinstance(value, Tensor):
+        return False
+    return value.is_cpu and value.layout is torch.strided and not value.is_nested
+
+
+def suits_kernels(value: Any) -> bool:
+    """Whether `checked` takes it."""
+    return is_dense(value) and (
+        value.dtype in DTYPES or (value.dtype in _HALF_DTYPES and torch.is_autocast_enabled("cpu"))
+    )
 
 
 def checked(name: str, value: Any) -> Tensor:
     """A CPU tensor of float32 or float64. Under autocast, half precision is widened to float32."""
+    if is_dense(value) and value.dtype in DTYPES:
+        return value
+    if suits_kernels(value):
+        return value.float()
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if not value.is_cpu:
-        raise RuntimeError(
-            f"{name} must be on the CPU for cyops.torch, got device {value.device}; "
-            f"cyops.torch.revert gives back PyTorch's modules"
-        )
-    if value.layout is not torch.strided or value.is_nested:
+        raise RuntimeError(f"{name} must be on the CPU for cyops.torch, got device {value.device}")
+    if not is_dense(value):
         got = "a nested one" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor for cyops.torch, got {got}")
-    if value.dtype in DTYPES:
-        return value
-    if value.dtype in HALF_DTYPES and torch.is_autocast_enabled("cpu"):
-        return value.float()
     raise TypeError(f"{name} must be float32 or float64 for cyops.torch, got {value.dtype}")
-
-
-class _Loan:
-    """A tensor for `numpy.from_dlpack`, at a third of the cost of the tensor's own method."""
-
-    __slots__ = ("tensor",)
-    tensor: Tensor
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return to_dlpack(self.tensor)
-
-
-def view(tensor: Tensor) -> Array:
-    """The tensor's memory, to be read within this call: its owner may resize or free it later.
-
-    `Tensor.numpy`, and so `numpy.asarray`, would forbid that for good.
-    """
-    if not tensor.data_ptr():  # empty, or zeros that autograd has not stored
-        tensor = tensor.clone()
-    loan: Any = _Loan()
-    loan.tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
-    return np.from_dlpack(loan)
-
-
-def as_array(tensor: Tensor) -> Array:
-    """`view` if the kernels can read that, or else a copy."""
-    array = view(tensor)
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else array.copy()
 
 
 def copies(numbers: Any) -> Any:

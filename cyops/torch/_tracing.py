@@ -10,29 +10,18 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
-PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+from ._private import is_followed
 
-# Every tracer, transform and dispatch mode works by adding a key to these.
-_INFERENCE_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
-_PLAIN_KEYS = (
-    _INFERENCE_KEYS | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView),
-    _INFERENCE_KEYS,
-)
-
-
-def is_exporting() -> bool:
-    """In older releases `torch.compiler.is_exporting()` is true in `torch.compile` as well."""
-    return torch.compiler._is_exporting_flag
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def _has_stand_in(values: Iterable[Any]) -> bool:
     """Whether one of them, such as a fake or sharded tensor, gives operators its own meaning."""
     for value in values:
-        if value is None or type(value) in PLAIN_TENSORS:
+        if value is None or type(value) in _PLAIN_TENSORS:
             continue
         if isinstance(value, Proxy) or (isinstance(value, Tensor) and not value.is_nested):
             return True
@@ -41,18 +30,9 @@ def _has_stand_in(values: Iterable[Any]) -> bool:
     return False
 
 
-def is_followed() -> bool:
-    """Whether a tracer or transform is at work. Dynamo cannot trace this."""
-    keys = torch._C._dispatch_tls_local_include_set()
-    return keys not in _PLAIN_KEYS or forward_ad._current_level >= 0
-
-
 def needs_standard_operators(values: Iterable[Any]) -> bool:
     """Whether something follows this call that must see more than the kernels' results."""
-    if not torch.compiler.is_dynamo_compiling():
-        return is_followed() or _has_stand_in(values)
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return is_exporting() or transformed or _has_stand_in(values)
+    return is_followed() or _has_stand_in(values)
 
 
 def run_standard(name: str, function: Callable[..., Any], *arguments: Any) -> Any:

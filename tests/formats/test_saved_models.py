@@ -112,11 +112,21 @@ def test_arrays_as_users_hold_them(path):
     assert all(array.flags.writeable for array in loaded.values())
 
 
+def test_tensors_as_users_hold_them(path):
+    torch = pytest.importorskip("torch")
+    numbers = torch.arange(6.0).reshape(2, 3)
+    weight = torch.nn.Parameter(numbers)
+    tensors = {"plain": numbers, "weight": weight, "result": 1 * weight, "half": weight.bfloat16()}
+    cyops.save(path, tensors)
+    assert_same_model(cyops.load(path), dict.fromkeys(tensors, numbers.numpy()))
+
+
 @pytest.mark.parametrize(
     ("model", "error", "message"),
     [
         ([1.0], TypeError, "model must be a dict of layers and arrays, or a layer, got list"),
         ({1: 1.0}, TypeError, "names must be strings, got 1"),
+        ({"\ud83d\ude00": 1, "😀": 2}, ValueError, "names must not hold a pair of surrogates"),
         ({"a": {"b": 1.0}}, TypeError, r"model\['a'\] must be a cyops layer or an array.*got dict"),
         ({"a": None}, TypeError, "got NoneType"),
         ({"a": [cyops.Linear(1, 1)]}, TypeError, "got list of dtype object"),

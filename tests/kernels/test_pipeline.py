@@ -39,7 +39,7 @@ def test_a_pipeline_has_the_bits_of_one_thread(rng, name, form):
         y = stack.forward(x, layout, *states[0])
         team = host.largest_team()
         again, tape = stack.forward_with_tape(x, layout, *states[1])
-        return team, [y, again, stack.backward(tape, y, *states[2]), states]
+        return team, [y, again, stack.backward(x, layout, tape, y, *states[2]), states]
 
     with threads(1):
         _, want = both_passes()

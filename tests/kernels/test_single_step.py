@@ -35,7 +35,7 @@ def test_both_passes(rng, name, inputs, units, batch, dtype):
         h, c = [*(part.copy() for part in leaves(state)), None][:2]
         y, tape = stack.forward_with_tape(x, layout, h, c)
         final = [part.copy() for part in leaves([h, c])]
-        return y, final, stack.backward(tape, y, h, c), h, c
+        return y, final, stack.backward(x, layout, tape, y, h, c), h, c
 
     with threads(2):
         assert_same_bits(both_passes(True), both_passes(False))

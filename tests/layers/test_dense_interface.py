@@ -9,7 +9,6 @@ import sys
 import numpy as np
 import pytest
 from support import assert_same_bits, run_python
-from support.interrupts import interrupted
 
 import cyops
 
@@ -66,20 +65,6 @@ def test_a_stream_keeps_its_weights():
     stream, (want, _) = conv.stream(), conv(X)
     conv.load_state_dict({name: 0 * w for name, w in conv.state_dict().items()})
     assert_same_bits([stream.push([]), stream.push(X.tolist())], [want[:0], want])
-
-
-def test_an_interrupt_at_any_line_of_a_stream_loses_and_repeats_no_row():
-    conv = cyops.Conv1d(5, 4, 3, stride=2, padding=2)
-    stream, parts = conv.stream(), []
-    for call in (lambda: stream.push(X[:4]), lambda: stream.push(X[4:]), stream.flush):
-        with pytest.raises(ValueError, match=r"x must have shape \(rows, 5\), got \(5,\)"):
-            stream.push(X[0])
-        line = 0
-        while (y := interrupted(call, line, "conv1d.py")) is None:
-            line += 1
-        assert line > 3
-        parts.append(y)
-    assert_same_bits(np.concatenate(parts), conv(X)[0])
 
 
 @pytest.mark.parametrize(

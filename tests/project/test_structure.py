@@ -41,8 +41,8 @@ def test_a_kernel_folder_uses_only_what_it_is_offered(user):
     ("folder", "forbidden"),
     [
         ("_formats", "_layers|_ops|torch"),
-        ("_recurrent", "_layers|_formats|_ops|torch"),
-        ("_dense", "_layers|_formats|_ops|torch"),
+        ("_recurrent", "_layers|_formats|_dense|_ops|torch"),
+        ("_dense", "_layers|_formats|_recurrent|_ops|torch"),
         ("_ops", "_layers|_formats|torch"),
         ("torch", "_layers|_formats"),
     ],
@@ -50,6 +50,18 @@ def test_a_kernel_folder_uses_only_what_it_is_offered(user):
 def test_imports_point_down(folder, forbidden):
     for path in (PACKAGE / folder).glob("*.py"):
         assert not re.findall(rf"from \.\.({forbidden})\b", path.read_text()), path
+
+
+def test_pytorchs_private_names_are_in_one_file():
+    """Any other private attribute must be one that cyops itself defines, or a named tuple's."""
+    source = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
+    own = set(re.findall(r"(?:def |self\.|^ +(?=\w+ = ))(_\w+)", source, re.M))
+    own |= {"_asdict", "_fields", "_replace"}
+    users = set()
+    for path in (PACKAGE / "torch").glob("*.py"):
+        if set(re.findall(r"(?<=[\w)\]]\.)_[A-Za-z]\w*", path.read_text())) - own:
+            users.add(path.name)
+    assert users == {"_private.py"}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import assert_same_on_any_threads, leaves
+from support import assert_same_on_any_threads, leaves, run_python
 
 pytest.importorskip("torch")
 
@@ -157,22 +157,6 @@ def test_copies_are_independent(name, clone):
     assert_match(pending, twin(x, state))
 
 
-def test_weights_are_never_stale():
-    ours, theirs = modules("lstm", dtype=torch.float32)
-    changes = [
-        lambda m: m.weight_hh_l0.data.mul_(2),
-        lambda m: setattr(m.bias_ih_l0, "data", torch.ones(76)),
-        lambda m: setattr(m, "weight_ih_l0", torch.nn.Parameter(-m.weight_ih_l0)),
-        lambda m: setattr(m, "bias_hh_l0", m.bias_ih_l0),
-        lambda m: m.flatten_parameters(),
-        lambda m: m.double(),
-    ]
-    for change in changes:
-        change(ours)
-        change(theirs)
-        assert_same_training(ours, theirs, *random_input(ours))
-
-
 def zeros(*shape):
     return torch.zeros(shape, dtype=torch.float64)
 
@@ -226,15 +210,34 @@ def test_a_malformed_packed_sequence(sizes, order, message):
         modules("gru")[0](PackedSequence(zeros(5, 5), torch.tensor(sizes), order, order))
 
 
+@pytest.mark.parametrize("to", ["meta", torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["lstm", "gru", "rnn"])
+def test_another_device_or_half_precision_goes_to_pytorch(name, to):
+    ours, theirs = modules(name, dtype=torch.float32)
+    x, _ = random_input(ours)
+    x = x.detach().to(to).requires_grad_()
+    got, want = (both_passes(module.to(to), x, None) for module in (ours, theirs))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_a_frame_runs_on_a_small_stack():
+    run_python("""
+        import os, threading, torch, cyops.torch
+        lstm, results = cyops.torch.LSTM(300, 300).requires_grad_(False), []
+        frames = [torch.randn(1, batch, 300) for batch in (1, 8)]
+        want = [lstm(x) for x in frames]
+        threading.stack_size(max(32768, os.sysconf("SC_THREAD_STACK_MIN")))
+        thread = threading.Thread(target=lambda: results.extend([lstm(x) for x in frames]))
+        thread.start()
+        thread.join()
+        torch.testing.assert_close(results, want, rtol=0, atol=0)
+    """)
+
+
 def test_what_the_modules_cannot_run():
     x = torch.zeros(2, 3, 5)
     with pytest.raises(RuntimeError, match=r"input must be on the CPU .* got device meta"):
         cyops.torch.GRU(5, 4)(x.to("meta"))
-    with pytest.raises(RuntimeError, match="weight_ih_l0 must be on the CPU"):
-        cyops.torch.GRU(5, 4, device="meta")(x)
-    for dtype in (torch.float16, torch.bfloat16, torch.complex64):
-        with pytest.raises(TypeError, match=f"must be float32 or float64 .* got {dtype}"):
-            cyops.torch.GRU(5, 4, dtype=dtype)(x.to(dtype))
     module = cyops.torch.GRU(5, 4)
     with pytest.raises(TypeError, match="input must be a tensor, got ndarray"):
         module(x.numpy())

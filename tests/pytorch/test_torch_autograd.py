@@ -25,13 +25,13 @@ from cyops._recurrent.stack import Stack
 
 @pytest.fixture
 def tapes(monkeypatch):
-    """For each tape recorded, a weak reference to an array that only it holds (two layers up)."""
+    """A weak reference to each tape recorded."""
     references = []
     record = Stack.forward_with_tape
 
     def spy(*arguments):
         y, tape = record(*arguments)
-        references.append(weakref.ref(tape.inputs[1]))
+        references.append(weakref.ref(tape))
         return y, tape
 
     monkeypatch.setattr(Stack, "forward_with_tape", spy)
@@ -124,12 +124,13 @@ def test_checkpointing_drops_the_tape_and_runs_forward_once_more(tapes, reentran
     assert_match(got, both_passes(theirs, x, state)[2:])
 
 
-def test_hooks_that_move_saved_tensors():
+def test_hooks_that_move_saved_tensors(tapes):
     ours, theirs = modules("lstm-projected")
     x, state = random_input(ours, "unsorted")
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
         got = both_passes(ours, x, state)
     assert_match(got, both_passes(theirs, x, state))
+    assert len(tapes) == 1
 
 
 def test_allowed_mutation_of_saved_tensors():

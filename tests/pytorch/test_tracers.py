@@ -2,12 +2,14 @@
 
 import io
 import pickle
+from contextlib import nullcontext
 
 import pytest
 
 pytest.importorskip("torch")
 
 import torch
+from support import run_python
 from support.torch_models import (
     assert_match,
     both_passes,
@@ -19,6 +21,7 @@ from support.torch_models import (
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import cyops.torch
@@ -79,6 +82,43 @@ GRAPH_MAKERS = {
     "strict": lambda model, inputs: torch.export.export(model, inputs, strict=True).module(),
     "make_fx": lambda model, inputs: make_fx(model)(*inputs),
 }
+
+
+def pytorch_events(function, *inputs):
+    with torch.profiler.profile() as profile:
+        with_gradient(function, *inputs)
+    return {event.name for event in profile.events()}
+
+
+@every_call
+@pytest.mark.parametrize("mode", [nullcontext, BaseTorchFunctionMode, lambda: torch.device("cpu")])
+def test_eager_calls_reach_the_kernels(name, mode):
+    model, inputs = Model(name), example(4, 2)
+    with mode():
+        assert {"_Node", "_NodeBackward"} <= pytorch_events(model, *inputs)
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_inference_reaches_the_kernels(monkeypatch, mode):
+    calls, forward = [], Stack.forward
+    monkeypatch.setattr(Stack, "forward", lambda *a: calls.append(1) or forward(*a))
+    with mode():
+        Model("LSTM").requires_grad_(False)(*example(4, 2))
+    assert calls == [1]
+
+
+def test_the_kernels_run_even_if_cyops_was_imported_in_a_mode():
+    run_python("""
+        import torch, torch.utils.flop_counter
+        with torch.inference_mode(), torch.utils.flop_counter.FlopCounterMode(display=False):
+            import cyops.torch
+        gru, x = cyops.torch.GRU(2, 3), torch.ones(4, 2)
+        assert gru(x)[0].grad_fn.name() == "_NodeBackward"
+        with torch.utils.flop_counter.FlopCounterMode(display=False):
+            assert gru(x)[0].grad_fn.name() != "_NodeBackward"
+    """)
 
 
 @every_call

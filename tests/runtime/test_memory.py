@@ -110,3 +110,11 @@ def test_a_step_that_runs_out_of_memory_advances_no_layer():
     """,
         MALLOC_MMAP_THRESHOLD_="65536",
     )
+
+
+@measures_memory
+def test_chunks_that_await_a_backward_pass_hold_no_more_than_pytorchs():
+    pytest.importorskip("torch")
+    code = "from support import memory; print(memory.peak_of_chunked_training({!r}))"
+    ours, theirs = (int(run_python(code.format(name)).stdout) for name in ("cyops", "torch"))
+    assert ours <= theirs

@@ -91,3 +91,24 @@ def growth_over_pytorch_steps():
         module(x)[0].sum().backward()
 
     return growth(work, 20, 60)
+
+
+def peak_of_chunked_training(library):
+    """In bytes, over many short calls before one backward pass."""
+    import torch
+
+    import cyops.torch
+
+    torch.manual_seed(0)
+    gru = {"cyops": cyops.torch, "torch": torch.nn}[library].GRU(2048, 128)
+    chunks = torch.randn(200, 5, 1, 2048)
+
+    def work(count):
+        loss, h = 0, None
+        for x in chunks[:count]:
+            y, h = gru(x, h)
+            loss += y.sum()
+        return loss
+
+    work(2).backward()
+    return peak_growth(lambda: work(200))

@@ -5,7 +5,7 @@
 
 cdef enum Format:
     REAL_FORMAT      # a strip is `depth` vectors in a row
-    UNPACKED_FORMAT  # no strips: each product packs its own from the caller's array
+    UNPACKED_FORMAT  # each product packs a few strips at a time, from the caller's array
     # Float32 modules only. A word holds consecutive numbers of one column, filled out with zeros.
     # A strip is cut into vectors of WORD_LANES columns, and each has all its words in a row.
     SHORT_FORMAT

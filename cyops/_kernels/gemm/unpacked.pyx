@@ -7,9 +7,21 @@ cdef enum:
     UNPACKED_VECTORS = 2 * DEPTH_RUN  # packed at a time
 
 
+cdef inline Py_ssize_t panel_width(const PackedMatrix* matrix) noexcept nogil:
+    """The reals that `with_panel` needs. They would not fit on a small thread's stack."""
+    return UNPACKED_VECTORS * LANES if matrix.format == UNPACKED_FORMAT else 0
+
+
+cdef inline PackedMatrix with_panel(const PackedMatrix* matrix, Rows space) noexcept nogil:
+    """Any matrix, ready for one thread's products. An unpacked one packs into `space`."""
+    cdef PackedMatrix ready = matrix[0]
+    if matrix.format == UNPACKED_FORMAT:
+        ready.strips = space
+    return ready
+
+
 cdef void multiply_unpacked(const Product* p) noexcept nogil:
     cdef const Weights* weights = p.b.unpacked
-    cdef vec space[UNPACKED_VECTORS]
     cdef PackedMatrix panel = first_rows(p.b, 0)
     cdef Product part = p[0]
     part.b = &panel
@@ -26,7 +38,7 @@ cdef void multiply_unpacked(const Product* p) noexcept nogil:
             terms = piece(p.b.depth, DEPTH_RUN, run)
             part.a.data = p.a.data + terms.start * p.a_step
             panel.depth = panel.words = terms.stop - terms.start
-            panel.strips = Rows(<real*>&space[0], panel.depth * LANES)
+            panel.strips.stride = panel.depth * LANES
             for strip in range(part.strips.stop):
                 fill_from_weights(weights, row_at(panel.strips, strip), first + strip, terms)
             gemm(&part, False)

@@ -4,7 +4,7 @@
 # and applies the activation while that product is in the cache.
 
 cdef enum:
-    DENSE_CHUNK_BANDS = 96 // TILE_ROWS  # a run of these rows leaves room in the second cache
+    DENSE_CHUNK_BANDS = 96 // TILE_ROWS  # so many rows leave room in the second cache
     DENSE_PASS_STRIPS = 24               # a multiple of every tile's width but five
     FETCH_ROWS = 9  # fetching a strip from the last cache takes as long as this many rows' sums
     CACHE_WAY_BYTES = 4096  # rows this far apart compete for one set of the first cache
@@ -149,7 +149,7 @@ cdef inline bint gains_by_copying(const DenseJob* job) noexcept nogil:
     )
 
 
-cdef inline int plan_dense(DenseJob* job, int threads) noexcept nogil:
+cdef inline int divide_dense(DenseJob* job, int threads) noexcept nogil:
     """Threads share the rows if there are enough, and otherwise the strips. Returns how many."""
     cdef const PackedMatrix* matrix = &job.weights.packed
     cdef Py_ssize_t bands = ceil_div(job.windows.count, TILE_ROWS)
@@ -177,7 +177,7 @@ def run_dense(PackedDense layer, x, windows, y, slopes, int threads):
     job.may_copy = job.must_copy or windows is not None
     assert job.windows.taps * job.windows.x.stride == layer.weights.depth
     assert job.y.stride == layer.weights.units
-    threads = plan_dense(&job, threads)
+    threads = divide_dense(&job, threads)
 
     cdef Arena arena = Arena(0)
     take_dense_space(&arena, &job)

@@ -1,7 +1,7 @@
 # The left side of a dense product: for each row of the result, a window of the input's rows.
 #
 # A window is `taps` rows of one sequence, side by side. Rows beyond the sequence's ends are zeros.
-# The windows of all sequences are numbered in one run, so that short sequences share a tile.
+# The windows of all sequences are numbered in a row, so that short sequences share a tile.
 
 cdef struct Sequences:  # as in Python's `Layout`
     const int64_t* lengths

@@ -18,11 +18,12 @@ cdef struct BackwardJob:
 
 
 cdef inline void keep_operand(
-    const Backward* run, int index, Py_ssize_t chunk_row, const real* operand
+    const Backward* self, int index, Py_ssize_t chunk_row, const real* operand
 ) noexcept nogil:
-    cdef Py_ssize_t size = run.cell.weights[index].depth
-    if run.io.weights[index].data != NULL:
-        set_row(&run.shared.operands[index], chunk_row, own_blocks(&run.part, size), operand, size)
+    cdef Py_ssize_t size = self.cell.weights[index].depth
+    cdef Range blocks = own_blocks(&self.part, size)
+    if self.io.weights[index].data != NULL:
+        set_row(&self.shared.operands[index], chunk_row, blocks, operand, size)
 
 
 cdef inline void clear_filling(const Weights* weights, real* deltas, Range blocks) noexcept nogil:
@@ -36,144 +37,146 @@ cdef inline void clear_filling(const Weights* weights, real* deltas, Range block
             store(last, if_less(lane_numbers(), splat(used), load(last), splat(0)))
 
 
-cdef void read_step(const Backward* run, EveryNth active, Py_ssize_t step) noexcept nogil:
+cdef void read_step(const Backward* self, EveryNth active, Py_ssize_t step) noexcept nogil:
     """Adds the step's upstream gradients to the carried ones, and keeps its operands.
 
     `active` has the row of the chunk for each sequence that takes this step.
     """
-    cdef const Cell* cell = run.cell
+    cdef const Cell* cell = self.cell
     cdef const Sequence* sequence
     cdef real* carried
     cdef Py_ssize_t i, row, chunk_row
     for i in range(active.count):
-        sequence = backward_sequence(run, i)
-        row = row_of(run.batch, sequence, step, cell.reverse)
+        sequence = backward_sequence(self, i)
+        row = row_of(self.batch, sequence, step, cell.reverse)
         chunk_row = nth(active, i)
-        carried = row_at(run.own.dh, i)
+        carried = row_at(self.own.dh, i)
         add_blocks(
-            row_at(run.shared.deltas[SECOND], chunk_row) if cell.is_projected else carried,
-            carried, row_at(run.io.dy, row), run.output_blocks, cell.outputs,
+            row_at(self.shared.deltas[SECOND], chunk_row) if cell.is_projected else carried,
+            carried, row_at(self.io.dy, row), self.output_blocks, cell.outputs,
         )
-        if run.io.dtrace.data != NULL:
-            carried = row_at(run.own.dc, i)
-            add_blocks(carried, carried, row_at(run.io.dtrace, row), run.blocks, cell.units)
-        keep_operand(run, INPUT, chunk_row, row_at(run.x, row))
-        keep_operand(run, HIDDEN, chunk_row, record_of(run.io.tape, sequence, step) + cell.saved_h)
-        if run.part.member == 0:
-            run.shared.x_rows[chunk_row] = row
+        if self.io.dtrace.data != NULL:
+            carried = row_at(self.own.dc, i)
+            add_blocks(carried, carried, row_at(self.io.dtrace, row), self.blocks, cell.units)
+        keep_operand(self, INPUT, chunk_row, row_at(self.x, row))
+        keep_operand(
+            self, HIDDEN, chunk_row, record_of(self.io.tape, sequence, step) + cell.saved_h
+        )
+        if self.part.member == 0:
+            self.shared.x_rows[chunk_row] = row
 
 
 cdef void backward_phase(
-    const Backward* run, int phase, EveryNth active, Py_ssize_t step
+    const Backward* self, int phase, EveryNth active, Py_ssize_t step
 ) noexcept nogil:
     """The elementwise function that makes the deltas of matrix `phase`, and their product."""
-    cdef const Cell* cell = run.cell
+    cdef const Cell* cell = self.cell
     cdef bint two_phases = has_two_phases(cell)
     cdef Py_ssize_t i, chunk_row
     cdef int index
     cdef BackwardRow row
-    row.m = run.own.m.data
+    row.m = self.own.m.data
     for i in range(active.count):
         chunk_row = nth(active, i)
-        row.record = record_of(run.io.tape, backward_sequence(run, i), step)
-        row.dh = row_at(run.own.dh, i)
-        row.dm = row_at(run.own.dm, i) if two_phases else row.dh
-        row.dc = row_at(run.own.dc, i)
-        row.dp = row_at(run.shared.peephole_terms, chunk_row)
+        row.record = record_of(self.io.tape, backward_sequence(self, i), step)
+        row.dh = row_at(self.own.dh, i)
+        row.dm = row_at(self.own.dm, i) if two_phases else row.dh
+        row.dc = row_at(self.own.dc, i)
+        row.dp = row_at(self.shared.peephole_terms, chunk_row)
         for index in range(MATRICES):
-            row.dz[index] = row_at(run.shared.deltas[index], chunk_row)
+            row.dz[index] = row_at(self.shared.deltas[index], chunk_row)
         if phase == SECOND and cell.is_projected:
-            clear_filling(&cell.weights[SECOND], row.dz[SECOND], run.output_blocks)
+            clear_filling(&cell.weights[SECOND], row.dz[SECOND], self.output_blocks)
             continue
-        cell_backward(cell, phase, &row, run.blocks)
-        clear_filling(&cell.weights[phase], row.dz[phase], run.blocks)
+        cell_backward(cell, phase, &row, self.blocks)
+        clear_filling(&cell.weights[phase], row.dz[phase], self.blocks)
         if phase == HIDDEN and cell.traits.keeps_product_apart:
-            clear_filling(&cell.weights[INPUT], row.dz[INPUT], run.blocks)
+            clear_filling(&cell.weights[INPUT], row.dz[INPUT], self.blocks)
         if phase == HIDDEN and two_phases:
-            keep_operand(run, SECOND, chunk_row, row.m)
-    wait_for_group(run)
+            keep_operand(self, SECOND, chunk_row, row.m)
+    wait_for_group(self)
     multiply(
-        run.own.dh if phase == HIDDEN else run.own.dm,
-        run.own.dh if phase == HIDDEN and cell.traits.carries_h else Rows(NULL, 0),
-        rows_from(run.shared.deltas[phase], active.first, active.stride),
-        &run.shared.transposed[phase], active.count,
-        run.output_blocks if phase == HIDDEN else run.blocks, step & 1,
+        self.own.dh if phase == HIDDEN else self.own.dm,
+        self.own.dh if phase == HIDDEN and cell.traits.carries_h else Rows(NULL, 0),
+        rows_from(self.shared.deltas[phase], active.first, active.stride),
+        &self.shared.transposed[phase], active.count,
+        self.output_blocks if phase == HIDDEN else self.blocks, step & 1,
     )
 
 
-cdef void backward_subbatch(Backward* run, Range subbatch) noexcept nogil:
-    cdef const Cell* cell = run.cell
-    cdef const Gradients* io = run.io
-    cdef const Sequence* sequences = run.batch.sequences + subbatch.start
+cdef void backward_subbatch(Backward* self, Range subbatch) noexcept nogil:
+    cdef const Cell* cell = self.cell
+    cdef const Gradients* io = self.io
+    cdef const Sequence* sequences = self.batch.sequences + subbatch.start
     cdef Py_ssize_t size = subbatch.stop - subbatch.start
     cdef Py_ssize_t i, slot, step
     cdef EveryNth active
-    run.sequences = own_sequences(&run.part, subbatch)
-    for i in range(run.sequences.count):
-        slot = backward_sequence(run, i).slot
-        load_blocks(row_at(run.own.dh, i), row_at(io.dh, slot), run.output_blocks, cell.outputs)
+    self.sequences = own_sequences(&self.part, subbatch)
+    for i in range(self.sequences.count):
+        slot = backward_sequence(self, i).slot
+        load_blocks(row_at(self.own.dh, i), row_at(io.dh, slot), self.output_blocks, cell.outputs)
         if cell.traits.has_cell_state:
-            load_blocks(row_at(run.own.dc, i), row_at(io.dc, slot), run.blocks, cell.units)
+            load_blocks(row_at(self.own.dc, i), row_at(io.dc, slot), self.blocks, cell.units)
 
     cdef Py_ssize_t all_active = 0
     for step in range(sequences[0].length - 1, -1, -1):
         while all_active < size and sequences[all_active].length > step:
             all_active += 1
-        if run.filled + all_active > GRADIENT_ROWS:
-            finish_chunk(run)
-        active = own_sequences(&run.part, Range(run.filled, run.filled + all_active))
-        read_step(run, active, step)
+        if self.filled + all_active > GRADIENT_ROWS:
+            finish_chunk(self)
+        active = own_sequences(&self.part, Range(self.filled, self.filled + all_active))
+        read_step(self, active, step)
         if has_two_phases(cell):
-            backward_phase(run, SECOND, active, step)
-        backward_phase(run, HIDDEN, active, step)
-        run.filled += all_active
+            backward_phase(self, SECOND, active, step)
+        backward_phase(self, HIDDEN, active, step)
+        self.filled += all_active
 
-    for i in range(run.sequences.count):
-        slot = backward_sequence(run, i).slot
-        copy_blocks(row_at(io.dh, slot), row_at(run.own.dh, i), run.output_blocks, cell.outputs)
+    for i in range(self.sequences.count):
+        slot = backward_sequence(self, i).slot
+        copy_blocks(row_at(io.dh, slot), row_at(self.own.dh, i), self.output_blocks, cell.outputs)
         if cell.traits.has_cell_state:
-            copy_blocks(row_at(io.dc, slot), row_at(run.own.dc, i), run.blocks, cell.units)
+            copy_blocks(row_at(io.dc, slot), row_at(self.own.dc, i), self.blocks, cell.units)
 
 
-cdef void backward_direction(Backward* run) noexcept nogil:
+cdef void backward_direction(Backward* self) noexcept nogil:
     cdef const PackedMatrix* matrix
     cdef int index
-    for index in range(INPUT if run.io.dx.data != NULL else HIDDEN, MATRICES):
-        matrix = &run.shared.transposed[index]
+    for index in range(INPUT if self.io.dx.data != NULL else HIDDEN, MATRICES):
+        matrix = &self.shared.transposed[index]
         pack_transposed(
-            &run.cell.weights[index], matrix, direction_share(&run.part, matrix.strip_count)
+            &self.cell.weights[index], matrix, direction_share(&self.part, matrix.strip_count)
         )
-    wait_for_direction(run)
-    run.filled = 0
-    run.is_first_chunk = True
+    wait_for_direction(self)
+    self.filled = 0
+    self.is_first_chunk = True
     cdef Py_ssize_t number
-    for number in range(ceil_div(run.batch.count, GRADIENT_ROWS)):
-        backward_subbatch(run, piece(run.batch.count, GRADIENT_ROWS, number))
-    finish_chunk(run)
+    for number in range(ceil_div(self.batch.count, GRADIENT_ROWS)):
+        backward_subbatch(self, piece(self.batch.count, GRADIENT_ROWS, number))
+    finish_chunk(self)
 
 
 cdef void backward_thread(void* given, int thread, int threads) noexcept nogil:
     cdef const BackwardJob* job = <BackwardJob*>given
-    cdef Backward run
-    run.batch = job.batch
-    run.x = job.x
-    run.cell = job.directions[0].cell  # both directions have the same sizes
-    run.part = assign(workload_of(run.cell, run.batch, job.direction_count), thread, threads)
-    run.blocks = own_blocks(&run.part, run.cell.units)
-    run.output_blocks = own_blocks(&run.part, run.cell.outputs)
+    cdef Backward self
+    self.batch = job.batch
+    self.x = job.x
+    self.cell = job.directions[0].cell  # both directions have the same sizes
+    self.part = assign(workload_of(self.cell, self.batch, job.direction_count), thread, threads)
+    self.blocks = own_blocks(&self.part, self.cell.units)
+    self.output_blocks = own_blocks(&self.part, self.cell.outputs)
 
     cdef Arena arena = Arena(<uintptr_t>job.workspaces)
-    arena.next += run.part.directions.start * job.direction_size
-    run.shared = direction_space(&arena, &job.directions[0], run.batch, job.barriers)
+    arena.next += self.part.directions.start * job.direction_size
+    self.shared = direction_space(&arena, &job.directions[0], self.batch, job.barriers)
     arena.next = <uintptr_t>job.workspaces + job.direction_spaces * job.direction_size
     arena.next += thread * job.thread_size
-    run.own = thread_space(&arena, run.cell, run.batch)
+    self.own = thread_space(&arena, self.cell, self.batch)
 
     cdef Py_ssize_t direction
-    for direction in range(run.part.directions.start, run.part.directions.stop):
-        run.io = &job.directions[direction]
-        run.cell = run.io.cell
-        backward_direction(&run)
+    for direction in range(self.part.directions.start, self.part.directions.stop):
+        self.io = &job.directions[direction]
+        self.cell = self.io.cell
+        backward_direction(&self)
 
 
 def padded_width(Py_ssize_t width):
@@ -181,7 +184,7 @@ def padded_width(Py_ssize_t width):
 
 
 def run_backward(
-    tuple cells, Schedule schedule, Buffer tape, *, x, dy, dtrace, dh, dc, Py_ssize_t first_cell,
+    tuple cells, Schedule schedule, *, tape, x, dy, dtrace, dh, dc, Py_ssize_t first_cell,
     list dx, list dweights, int threads,
 ):
     cdef BackwardJob job
@@ -196,7 +199,7 @@ def run_backward(
         weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, peepholes = dweights[index]
         io = &job.directions[index]
         io.cell = &(<PackedCell>cells[index]).cell
-        io.tape = tape_rows(tape, io.cell, job.batch, index)
+        io.tape = tape_rows(view_of(tape), io.cell, job.batch, first_cell + index)
         io.dy = columns_from(rows_of(dy), index * io.cell.outputs)
         io.dtrace = plane(view_of(dtrace), first_cell + index)
         io.dh = plane(view_of(dh), first_cell + index)

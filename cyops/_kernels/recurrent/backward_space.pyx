@@ -48,8 +48,8 @@ cdef struct Backward:
     bint is_first_chunk
 
 
-cdef inline const Sequence* backward_sequence(const Backward* run, Py_ssize_t i) noexcept nogil:
-    return run.batch.sequences + nth(run.sequences, i)
+cdef inline const Sequence* backward_sequence(const Backward* self, Py_ssize_t i) noexcept nogil:
+    return self.batch.sequences + nth(self.sequences, i)
 
 
 cdef DirectionSpace direction_space(
@@ -95,9 +95,9 @@ cdef inline Range direction_share(const Assignment* part, Py_ssize_t count) noex
     return share(count, part.member * part.groups + part.group, part.groups * part.members)
 
 
-cdef inline void wait_for_direction(const Backward* run) noexcept nogil:
-    wait_for_all(run.shared.barriers, run.part.groups * run.part.members)
+cdef inline void wait_for_direction(const Backward* self) noexcept nogil:
+    wait_for_all(self.shared.barriers, self.part.groups * self.part.members)
 
 
-cdef inline void wait_for_group(const Backward* run) noexcept nogil:
-    wait_for_all(run.shared.barriers + 1 + run.part.group, run.part.members)
+cdef inline void wait_for_group(const Backward* self) noexcept nogil:
+    wait_for_all(self.shared.barriers + 1 + self.part.group, self.part.members)

@@ -23,29 +23,28 @@ cdef inline Py_ssize_t step_in_chunk(
     return rows - done - active if cell.reverse else done
 
 
-cdef Py_ssize_t project_chunk(Forward* run, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
+cdef Py_ssize_t project_chunk(Forward* self, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
     """Fills z for as many steps as fit, from `step`, and returns the number of rows."""
-    cdef const Weights* weights = &run.cell.weights[INPUT]
+    cdef const Weights* weights = &self.cell.weights[INPUT]
+    cdef PackedMatrix matrix = with_panel(&weights.packed, self.space.panel)
     cdef Py_ssize_t rows[CHUNK_ROWS]
     cdef Py_ssize_t count = 0
     cdef Py_ssize_t i, first
-    run.chunk_steps = 0
+    self.chunk_steps = 0
     while active > 0 and count + active <= CHUNK_ROWS:
-        first = step_in_chunk(run.cell, CHUNK_ROWS, count, active)
+        first = step_in_chunk(self.cell, CHUNK_ROWS, count, active)
         for i in range(active):
-            rows[first + i] = row_of(run.batch, forward_sequence(run, i), step, run.cell.reverse)
+            rows[first + i] = row_of(self.batch, forward_sequence(self, i), step, self.cell.reverse)
         count += active
         step += 1
-        run.chunk_steps += 1
-        active = still_active(run, active, step)
-    first = step_in_chunk(run.cell, CHUNK_ROWS, 0, count)
-    cdef Rows x = run.space.rounded
-    if is_integer(&weights.packed):
+        self.chunk_steps += 1
+        active = still_active(self, active, step)
+    first = step_in_chunk(self.cell, CHUNK_ROWS, 0, count)
+    cdef Rows x = self.space.rounded
+    if is_integer(&matrix):
         for i in range(count):
-            round_row(&weights.packed, row_at(x, i), row_at(run.x, rows[first + i]))
+            round_row(&matrix, row_at(x, i), row_at(self.x, rows[first + i]))
     else:
-        x = gathered(run.x, &rows[first], count, run.space.x)
-    multiply(
-        run.space.z, weights.bias, x, &weights.packed, count, strips_of(weights, run.blocks), False
-    )
+        x = gathered(self.x, &rows[first], count, self.space.x)
+    multiply(self.space.z, weights.bias, x, &matrix, count, strips_of(weights, self.blocks), False)
     return count

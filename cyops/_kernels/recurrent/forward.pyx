@@ -11,175 +11,177 @@ cdef enum:
 
 
 cdef inline Upcoming upcoming_rows(
-    const Forward* run, const Sequence* sequence, Py_ssize_t step
+    const Forward* self, const Sequence* sequence, Py_ssize_t step
 ) noexcept nogil:
-    cdef bint reverse = run.cell.reverse
-    cdef const real* cached = run.space.c.data
+    cdef bint reverse = self.cell.reverse
+    cdef const real* cached = self.space.c.data
     cdef Upcoming rows = Upcoming(cached, 0, cached, cached)
-    if step + run.chunk_steps < sequence.length:
-        rows.x = row_at(run.x, row_of(run.batch, sequence, step + run.chunk_steps, reverse))
-        rows.x_per_block = run.x_per_block
+    if step + self.chunk_steps < sequence.length:
+        rows.x = row_at(self.x, row_of(self.batch, sequence, step + self.chunk_steps, reverse))
+        rows.x_per_block = self.x_per_block
     if step + 1 < sequence.length:
-        rows.y = rows.trace = y_of(run, sequence, step + 1)
-        if run.io.trace.data != NULL:
-            rows.trace = trace_of(run, sequence, step + 1)
+        rows.y = rows.trace = y_of(self, sequence, step + 1)
+        if self.io.trace.data != NULL:
+            rows.trace = trace_of(self, sequence, step + 1)
     return rows
 
 
 cdef void forward_phase(
-    const Forward* run, int phase, Rows operand, Rows z, Rows out, Py_ssize_t active,
+    const Forward* self, int phase, Rows operand, Rows z, Rows out, Py_ssize_t active,
     Py_ssize_t step,
 ) noexcept nogil:
     """A recurrent product and the elementwise function after it."""
-    cdef const Weights* weights = &run.cell.weights[phase]
-    cdef bint apart = run.cell.traits.keeps_product_apart
-    cdef Rows product = run.space.zh if apart else z
+    cdef const Weights* weights = &self.cell.weights[phase]
+    cdef bint apart = self.cell.traits.keeps_product_apart
+    cdef Rows product = self.space.zh if apart else z
     cdef Rows addend = weights.bias if apart else z
     cdef Py_ssize_t width = PASS_STRIPS // weights.gates * max(
         1, PASS_VECTORS // (PASS_STRIPS * active)
     )
-    cdef Py_ssize_t passes = ceil_div(run.blocks.stop - run.blocks.start, width)
+    cdef Py_ssize_t passes = ceil_div(self.blocks.stop - self.blocks.start, width)
     cdef bint backwards = step & 1
-    cdef PackedMatrix matrix = weights.packed
-    if step == 0 and phase == HIDDEN and run.starts_at_zero:
+    cdef PackedMatrix matrix = with_panel(&weights.packed, self.space.panel)
+    if step == 0 and phase == HIDDEN and self.starts_at_zero:
         matrix = first_rows(&matrix, 0)
-    operand = as_operand(&matrix, operand, active, run.space.rounded)
+    operand = as_operand(&matrix, operand, active, self.space.rounded)
     cdef Py_ssize_t index, i
     cdef Range blocks
     cdef const Sequence* sequence
     cdef real* y
     cdef ForwardRow row
     for index in range(passes):
-        blocks.start = run.blocks.start + (passes - 1 - index if backwards else index) * width
-        blocks.stop = min(blocks.start + width, run.blocks.stop)
+        blocks.start = self.blocks.start + (passes - 1 - index if backwards else index) * width
+        blocks.stop = min(blocks.start + width, self.blocks.stop)
         multiply(product, addend, operand, &matrix, active, strips_of(weights, blocks), backwards)
         for i in range(active):
-            sequence = forward_sequence(run, i)
-            y = NULL if run.cell.is_projected else y_of(run, sequence, step)
+            sequence = forward_sequence(self, i)
+            y = NULL if self.cell.is_projected else y_of(self, sequence, step)
             row = ForwardRow(
-                row_at(z, i), row_at(product, i), row_at(run.space.h[step & 1], i),
-                row_at(run.space.c, i), row_at(out, i), record_of(run.io.tape, sequence, step),
-                y, trace_of(run, sequence, step), upcoming_rows(run, sequence, step),
+                row_at(z, i), row_at(product, i), row_at(self.space.h[step & 1], i),
+                row_at(self.space.c, i), row_at(out, i), record_of(self.io.tape, sequence, step),
+                y, trace_of(self, sequence, step), upcoming_rows(self, sequence, step),
             )
-            cell_forward(run.cell, phase, &row, blocks)
+            cell_forward(self.cell, phase, &row, blocks)
 
 
-cdef void write_step(const Forward* run, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
+cdef void write_step(const Forward* self, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
     """What the cell does not write itself: a projected output, and the tape's previous state."""
-    cdef const Cell* cell = run.cell
+    cdef const Cell* cell = self.cell
     cdef const Sequence* sequence
     cdef Py_ssize_t i
     for i in range(active):
-        sequence = forward_sequence(run, i)
+        sequence = forward_sequence(self, i)
         if cell.is_projected:
             copy_blocks(
-                y_of(run, sequence, step), row_at(run.space.h[1 - (step & 1)], i),
-                run.output_blocks, cell.outputs,
+                y_of(self, sequence, step), row_at(self.space.h[1 - (step & 1)], i),
+                self.output_blocks, cell.outputs,
             )
-        if run.io.tape.data != NULL:
+        if self.io.tape.data != NULL:
             load_blocks(
-                record_of(run.io.tape, sequence, step) + cell.saved_h,
-                row_at(run.space.h[step & 1], i), run.output_blocks, cell.outputs,
+                record_of(self.io.tape, sequence, step) + cell.saved_h,
+                row_at(self.space.h[step & 1], i), self.output_blocks, cell.outputs,
             )
 
 
 cdef void forward_step(
-    const Forward* run, Rows z, Py_ssize_t active, Py_ssize_t step
+    const Forward* self, Rows z, Py_ssize_t active, Py_ssize_t step
 ) noexcept nogil:
-    cdef const Weights* second = &run.cell.weights[SECOND]
-    cdef Rows h = run.space.h[step & 1]
-    cdef Rows new_h = run.space.h[1 - (step & 1)]
-    cdef Rows m = run.space.m
+    cdef const Weights* second = &self.cell.weights[SECOND]
+    cdef PackedMatrix projection = with_panel(&second.packed, self.space.panel)
+    cdef Rows h = self.space.h[step & 1]
+    cdef Rows new_h = self.space.h[1 - (step & 1)]
+    cdef Rows m = self.space.m
     cdef Py_ssize_t i
-    forward_phase(run, HIDDEN, h, z, m if has_two_phases(run.cell) else new_h, active, step)
-    if has_two_phases(run.cell):
-        meet(run)
-        if run.cell.is_projected:
-            m = as_operand(&second.packed, m, active, run.space.rounded)
-            multiply(new_h, second.bias, m, &second.packed, active, run.output_blocks, step & 1)
+    forward_phase(self, HIDDEN, h, z, m if has_two_phases(self.cell) else new_h, active, step)
+    if has_two_phases(self.cell):
+        meet(self)
+        if self.cell.is_projected:
+            m = as_operand(&projection, m, active, self.space.rounded)
+            multiply(new_h, second.bias, m, &projection, active, self.output_blocks, step & 1)
         else:
-            forward_phase(run, SECOND, m, z, new_h, active, step)
-    meet(run)
-    if run.part.members > 1:  # all at once, where the product would wait for each line in turn
+            forward_phase(self, SECOND, m, z, new_h, active, step)
+    meet(self)
+    if self.part.members > 1:  # all at once, where the product would wait for each line in turn
         for i in range(min(active, <Py_ssize_t>TILE_ROWS)):
-            prefetch_blocks(row_at(new_h, i), Range(0, ceil_div(run.cell.outputs, LANES)))
-    if run.cell.is_projected or run.io.tape.data != NULL:
-        write_step(run, active, step)
+            prefetch_blocks(row_at(new_h, i), Range(0, ceil_div(self.cell.outputs, LANES)))
+    if self.cell.is_projected or self.io.tape.data != NULL:
+        write_step(self, active, step)
 
 
-cdef void forward_subbatch(Forward* run) noexcept nogil:
-    cdef Py_ssize_t count = run.sequences.count
-    cdef const Cell* cell = run.cell
-    cdef const Direction* io = run.io
+cdef void forward_subbatch(Forward* self) noexcept nogil:
+    cdef Py_ssize_t count = self.sequences.count
+    cdef const Cell* cell = self.cell
+    cdef const Direction* io = self.io
     cdef const Sequence* sequence
     cdef Py_ssize_t i
-    run.starts_at_zero = cell.has_finite_recurrence
+    self.starts_at_zero = cell.has_finite_recurrence
     for i in range(count):
-        sequence = forward_sequence(run, i)
-        if run.starts_at_zero:
-            run.starts_at_zero = all_zero(row_at(io.h, sequence.slot), cell.outputs)
+        sequence = forward_sequence(self, i)
+        if self.starts_at_zero:
+            self.starts_at_zero = all_zero(row_at(io.h, sequence.slot), cell.outputs)
         load_blocks(
-            row_at(run.space.h[0], i), row_at(io.h, sequence.slot), run.output_blocks, cell.outputs
+            row_at(self.space.h[0], i), row_at(io.h, sequence.slot), self.output_blocks,
+            cell.outputs,
         )
         if cell.traits.has_cell_state:
             load_blocks(
-                row_at(run.space.c, i), row_at(io.c, sequence.slot), run.blocks, cell.units
+                row_at(self.space.c, i), row_at(io.c, sequence.slot), self.blocks, cell.units
             )
 
     cdef Py_ssize_t active = count
     cdef Py_ssize_t step = 0
     cdef Py_ssize_t rows, done, first
     while active > 0:
-        rows = project_chunk(run, active, step)
-        meet(run)  # h is whole and x may be overwritten
+        rows = project_chunk(self, active, step)
+        meet(self)  # h is whole and x may be overwritten
         done = 0
         while done < rows:
             first = step_in_chunk(cell, rows, done, active)
-            forward_step(run, rows_from(run.space.z, first, 1), active, step)
+            forward_step(self, rows_from(self.space.z, first, 1), active, step)
             done += active
             step += 1
-            active = still_active(run, active, step)
+            active = still_active(self, active, step)
 
     for i in range(count):
-        sequence = forward_sequence(run, i)
+        sequence = forward_sequence(self, i)
         copy_blocks(
-            row_at(io.h, sequence.slot), row_at(run.space.h[sequence.length & 1], i),
-            run.output_blocks, cell.outputs,
+            row_at(io.h, sequence.slot), row_at(self.space.h[sequence.length & 1], i),
+            self.output_blocks, cell.outputs,
         )
         if cell.traits.has_cell_state:
             copy_blocks(
-                row_at(io.c, sequence.slot), row_at(run.space.c, i), run.blocks, cell.units
+                row_at(io.c, sequence.slot), row_at(self.space.c, i), self.blocks, cell.units
             )
 
 
 cdef void forward_thread(void* given, int thread, int threads) noexcept nogil:
     cdef const ForwardJob* job = <ForwardJob*>given
-    cdef Forward run
-    run.batch = job.batch
-    run.x = job.x
-    run.cell = job.directions[0].cell  # both directions have the same sizes
-    run.part = assign(workload_of(run.cell, run.batch, job.direction_count), thread, threads)
-    run.blocks = own_blocks(&run.part, run.cell.units)
-    run.output_blocks = own_blocks(&run.part, run.cell.outputs)
-    run.x_per_block = run.cell.inputs // ceil_div(run.cell.units, LANES)
+    cdef Forward self
+    self.batch = job.batch
+    self.x = job.x
+    self.cell = job.directions[0].cell  # both directions have the same sizes
+    self.part = assign(workload_of(self.cell, self.batch, job.direction_count), thread, threads)
+    self.blocks = own_blocks(&self.part, self.cell.units)
+    self.output_blocks = own_blocks(&self.part, self.cell.outputs)
+    self.x_per_block = self.cell.inputs // ceil_div(self.cell.units, LANES)
 
     cdef Arena arena = Arena(<uintptr_t>job.workspaces + thread * job.workspace_size)
-    run.space = forward_space(&arena, run.cell, run.batch)
-    arena.next = <uintptr_t>job.workspaces + (thread - run.part.member) * job.workspace_size
-    cdef ForwardSpace shared = forward_space(&arena, run.cell, run.batch)
-    run.space.barrier = shared.barrier
-    run.space.h = shared.h
-    run.space.m = shared.m
+    self.space = forward_space(&arena, self.cell, self.batch)
+    arena.next = <uintptr_t>job.workspaces + (thread - self.part.member) * job.workspace_size
+    cdef ForwardSpace shared = forward_space(&arena, self.cell, self.batch)
+    self.space.barrier = shared.barrier
+    self.space.h = shared.h
+    self.space.m = shared.m
 
-    cdef EveryNth own = own_sequences(&run.part, Range(0, run.batch.count))
+    cdef EveryNth own = own_sequences(&self.part, Range(0, self.batch.count))
     cdef Py_ssize_t direction, number
     cdef Range subbatch
-    for direction in range(run.part.directions.start, run.part.directions.stop):
-        run.io = &job.directions[direction]
-        run.cell = run.io.cell
+    for direction in range(self.part.directions.start, self.part.directions.stop):
+        self.io = &job.directions[direction]
+        self.cell = self.io.cell
         for number in range(ceil_div(own.count, CHUNK_ROWS)):
             subbatch = piece(own.count, CHUNK_ROWS, number)
-            run.sequences = EveryNth(
+            self.sequences = EveryNth(
                 nth(own, subbatch.start), own.stride, subbatch.stop - subbatch.start
             )
-            forward_subbatch(&run)
+            forward_subbatch(&self)

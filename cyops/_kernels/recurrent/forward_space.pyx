@@ -30,6 +30,7 @@ cdef struct ForwardSpace:
     Rows zh    # (subbatch, gates * units): the recurrent product, if it is kept apart
     Rows c     # (subbatch, units)
     Rows rounded  # (chunk, any depth): the operand of an integer product
+    Rows panel    # (1, panel_width): a few strips of weights that are not packed
 
 cdef struct Forward:
     # One thread's view of one subbatch.
@@ -61,40 +62,43 @@ cdef ForwardSpace forward_space(Arena* arena, const Cell* cell, const Batch* bat
     space.z = take_rows(arena, chunk, width)
     space.zh = take_rows(arena, subbatch, width if cell.traits.keeps_product_apart else 0)
     space.c = take_rows(arena, subbatch, cell.units)
+    cdef Py_ssize_t panel = 0
     width = 0
     for index in range(MATRICES):
+        panel = max(panel, panel_width(&cell.weights[index].packed))
         width = max(width, rounded_width(&cell.weights[index].packed))
     space.rounded = take_rows(arena, chunk if width else 0, width)
+    space.panel = take_rows(arena, 1, panel)
     return space
 
 
-cdef inline const Sequence* forward_sequence(const Forward* run, Py_ssize_t i) noexcept nogil:
-    return run.batch.sequences + nth(run.sequences, i)
+cdef inline const Sequence* forward_sequence(const Forward* self, Py_ssize_t i) noexcept nogil:
+    return self.batch.sequences + nth(self.sequences, i)
 
 
-cdef inline void meet(const Forward* run) noexcept nogil:
-    wait_for_all(run.space.barrier, run.part.members)
+cdef inline void meet(const Forward* self) noexcept nogil:
+    wait_for_all(self.space.barrier, self.part.members)
 
 
 cdef inline real* y_of(
-    const Forward* run, const Sequence* sequence, Py_ssize_t step
+    const Forward* self, const Sequence* sequence, Py_ssize_t step
 ) noexcept nogil:
-    return row_at(run.io.y, row_of(run.batch, sequence, step, run.cell.reverse))
+    return row_at(self.io.y, row_of(self.batch, sequence, step, self.cell.reverse))
 
 
 cdef inline real* trace_of(
-    const Forward* run, const Sequence* sequence, Py_ssize_t step
+    const Forward* self, const Sequence* sequence, Py_ssize_t step
 ) noexcept nogil:
     """The trace gets the cell state on the row of its input, or else h, in step order."""
-    if run.io.trace.data == NULL:
+    if self.io.trace.data == NULL:
         return NULL
-    cdef bint reverse = run.cell.reverse and run.cell.traits.has_cell_state
-    return row_at(run.io.trace, row_of(run.batch, sequence, step, reverse))
+    cdef bint reverse = self.cell.reverse and self.cell.traits.has_cell_state
+    return row_at(self.io.trace, row_of(self.batch, sequence, step, reverse))
 
 
 cdef inline Py_ssize_t still_active(
-    const Forward* run, Py_ssize_t active, Py_ssize_t step
+    const Forward* self, Py_ssize_t active, Py_ssize_t step
 ) noexcept nogil:
-    while active > 0 and forward_sequence(run, active - 1).length <= step:
+    while active > 0 and forward_sequence(self, active - 1).length <= step:
         active -= 1
     return active

@@ -12,29 +12,25 @@ cdef void run_layers(ForwardJob* jobs, Py_ssize_t count, char* workspaces) noexc
         run_team(forward_thread, job, job.threads)
 
 
-def run_forward(
-    list layers, Schedule schedule, *, x, list outputs, h, c, trace, bint training, int threads
-):
+def run_forward(list layers, Schedule schedule, *, x, list outputs, h, c, trace, tape, int threads):
     cdef const Batch* batch = &schedule.batch
+    if batch.rows == 0:
+        return
     cdef Buffer job_memory = Buffer(len(layers) * sizeof(ForwardJob))
+    cdef ForwardJob* jobs = <ForwardJob*>job_memory.data
     cdef ForwardJob* job
     cdef View all_h = view_of(h), all_c = view_of(c), all_traces = view_of(trace)
+    cdef View records = view_of(tape)
     cdef Rows rows = rows_of(x)
     cdef const Cell* cell
-    cdef Buffer tape
     cdef Arena arena
     cdef size_t workspace_bytes = 0
-    cdef Py_ssize_t layer, number = 0
+    cdef Py_ssize_t layer, number = 0, count = len(layers)
     cdef int index
-    cdef list tapes = []
-    for layer in range(len(layers)):
+    for layer in range(count):
         cells = <tuple>layers[layer]
         cell = &(<PackedCell>cells[0]).cell
-        tape = new_tape(cell, batch, len(cells)) if training else None
-        tapes.append(tape)
-        if batch.rows == 0:
-            continue
-        job = <ForwardJob*>job_memory.data + layer
+        job = jobs + layer
         job.batch = batch
         job.direction_count = len(cells)
         job.x = rows
@@ -42,7 +38,7 @@ def run_forward(
         for index in range(job.direction_count):
             job.directions[index] = Direction(
                 &(<PackedCell>cells[index]).cell, columns_from(rows, index * cell.outputs),
-                plane(all_h, number), plane(all_c, number), tape_rows(tape, cell, batch, index),
+                plane(all_h, number), plane(all_c, number), tape_rows(records, cell, batch, number),
                 plane(all_traces, number),
             )
             number += 1
@@ -52,9 +48,7 @@ def run_forward(
         job.workspace_size = arena.next
         workspace_bytes = max(workspace_bytes, job.threads * job.workspace_size)
 
-    cdef ForwardJob* jobs = <ForwardJob*>job_memory.data
-    cdef Py_ssize_t count = len(layers) if batch.rows else 0
-    cdef Pipeline pipeline = plan_pipeline(jobs, count, threads)
+    cdef Pipeline pipeline = choose_pipeline(jobs, count, threads)
     if pipeline.threads > 1:
         workspace_bytes = place_pipeline(&pipeline, NULL)
     cdef Buffer workspaces = Buffer(workspace_bytes)
@@ -64,4 +58,3 @@ def run_forward(
             run_pipeline(&pipeline, workspaces.data)
         else:
             run_layers(jobs, count, workspaces.data)
-    return tapes

@@ -1,6 +1,13 @@
 # Builds a Cell from Python's `Formula` and `CellWeights`.
 
 
+cdef void set_sizes(Cell* cell, Py_ssize_t units, Py_ssize_t outputs) noexcept:
+    cell.units = units
+    cell.outputs = outputs
+    cell.saved_h = cell.traits.saved_per_block * whole_vectors(units)
+    cell.record_size = cell.saved_h + whole_vectors(outputs)
+
+
 cdef void describe_cell(Cell* cell, formula, weights) except *:
     """Fills in all but the memory. It asserts the shapes, on which every kernel then relies."""
     set_kind(cell, formula)
@@ -12,10 +19,8 @@ cdef void describe_cell(Cell* cell, formula, weights) except *:
     cell.is_projected = weights.weight_hr is not None
     cdef Py_ssize_t rows
     rows, cell.inputs = weights.weight_ih.shape
-    cell.units = rows // cell.traits.gates
-    cell.outputs = weights.weight_hr.shape[0] if cell.is_projected else cell.units
-    cell.saved_h = cell.traits.saved_per_block * whole_vectors(cell.units)
-    cell.record_size = cell.saved_h + whole_vectors(cell.outputs)
+    cdef Py_ssize_t units = rows // cell.traits.gates
+    set_sizes(cell, units, weights.weight_hr.shape[0] if cell.is_projected else units)
 
     cdef tuple gate_order = formula.gate_order
     assert len(gate_order) == cell.traits.gates and rows == cell.traits.gates * cell.units

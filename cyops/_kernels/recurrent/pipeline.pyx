@@ -22,15 +22,17 @@ cdef struct Pipeline:
     size_t workspace_size
 
 
-cdef Pipeline plan_pipeline(const ForwardJob* jobs, Py_ssize_t layers, int threads) noexcept nogil:
-    cdef Pipeline plan = Pipeline(jobs, layers, 1, 0, 0, NULL, NULL, NULL, 0)
+cdef Pipeline choose_pipeline(
+    const ForwardJob* jobs, Py_ssize_t layers, int threads
+) noexcept nogil:
+    cdef Pipeline self = Pipeline(jobs, layers, 1, 0, 0, NULL, NULL, NULL, 0)
     if min(threads, layers) < 2 or jobs.direction_count > 1 or jobs.directions[0].cell.reverse:
-        return plan
+        return self
     cdef const Batch* batch = jobs.batch
     cdef Py_ssize_t steps = batch.sequences[0].length
     cdef Py_ssize_t fewest = ceil_div(FEWEST_STAGE_ROWS * steps, batch.rows)
-    plan.stage_steps = max(fewest, min(steps // WANTED_STAGES, CHUNK_ROWS * steps // batch.rows))
-    plan.stages = ceil_div(steps, plan.stage_steps)
+    self.stage_steps = max(fewest, min(steps // WANTED_STAGES, CHUNK_ROWS * steps // batch.rows))
+    self.stages = ceil_div(steps, self.stage_steps)
 
     cdef double total = 0, heaviest = 0, divided = 0, work
     cdef const Cell* cell
@@ -45,47 +47,47 @@ cdef Pipeline plan_pipeline(const ForwardJob* jobs, Py_ssize_t layers, int threa
             if assign(workload_of(cell, batch, 1), 0, jobs[layer].threads).members > 1:
                 work *= MEETINGS_COST
         divided += work / jobs[layer].threads
-        plan.workspace_size = max(plan.workspace_size, jobs[layer].workspace_size)
+        self.workspace_size = max(self.workspace_size, jobs[layer].workspace_size)
     threads = min(useful_threads(threads, total), layers)
-    if max(total / threads, heaviest) + (total - heaviest) / plan.stages < divided:
-        plan.threads = threads
-    return plan
+    if max(total / threads, heaviest) + (total - heaviest) / self.stages < divided:
+        self.threads = threads
+    return self
 
 
-cdef size_t place_pipeline(Pipeline* plan, char* memory) noexcept nogil:
+cdef size_t place_pipeline(Pipeline* self, char* memory) noexcept nogil:
     """Lays out its memory and returns the end, which without `memory` is its size."""
     cdef Arena arena = Arena(<uintptr_t>memory)
-    cdef size_t stage_bytes = plan.jobs.batch.count * sizeof(Sequence)
-    plan.progress = <Barrier*>take_bytes(&arena, plan.layers * sizeof(Barrier))
-    plan.sequences = <Sequence*>take_bytes(&arena, plan.threads * stage_bytes)
-    plan.workspaces = <char*>take_bytes(&arena, plan.threads * plan.workspace_size)
+    cdef size_t stage_bytes = self.jobs.batch.count * sizeof(Sequence)
+    self.progress = <Barrier*>take_bytes(&arena, self.layers * sizeof(Barrier))
+    self.sequences = <Sequence*>take_bytes(&arena, self.threads * stage_bytes)
+    self.workspaces = <char*>take_bytes(&arena, self.threads * self.workspace_size)
     return arena.next
 
 
 cdef void run_stage(void* given, Py_ssize_t index, int thread) noexcept nogil:
     """Tasks are numbered along the diagonals, so each needs only some that were taken before it."""
-    cdef const Pipeline* plan = <Pipeline*>given
-    cdef Py_ssize_t layer = index % plan.layers
-    cdef Py_ssize_t stage = index // plan.layers - layer
-    if not 0 <= stage < plan.stages:
+    cdef const Pipeline* self = <Pipeline*>given
+    cdef Py_ssize_t layer = index % self.layers
+    cdef Py_ssize_t stage = index // self.layers - layer
+    if not 0 <= stage < self.stages:
         return
-    cdef ForwardJob job = plan.jobs[layer]
+    cdef ForwardJob job = self.jobs[layer]
     cdef Batch batch = some_steps(
-        job.batch, stage * plan.stage_steps, plan.stage_steps,
-        plan.sequences + thread * job.batch.count,
+        job.batch, stage * self.stage_steps, self.stage_steps,
+        self.sequences + thread * job.batch.count,
     )
     job.batch = &batch
-    job.workspaces = plan.workspaces + thread * plan.workspace_size
-    wait_for_count(plan.progress + layer, stage)
+    job.workspaces = self.workspaces + thread * self.workspace_size
+    wait_for_count(self.progress + layer, stage)
     if layer > 0:
-        wait_for_count(plan.progress + layer - 1, stage + 1)
+        wait_for_count(self.progress + layer - 1, stage + 1)
     forward_thread(&job, 0, 1)
-    advance(plan.progress + layer)
+    advance(self.progress + layer)
 
 
-cdef void run_pipeline(Pipeline* plan, char* memory) noexcept nogil:
+cdef void run_pipeline(Pipeline* self, char* memory) noexcept nogil:
     cdef Py_ssize_t layer
-    place_pipeline(plan, memory)
-    for layer in range(plan.layers):
-        open_barrier(plan.progress + layer)
-    run_tasks(run_stage, plan, (plan.stages + plan.layers - 1) * plan.layers, plan.threads)
+    place_pipeline(self, memory)
+    for layer in range(self.layers):
+        open_barrier(self.progress + layer)
+    run_tasks(run_stage, self, (self.stages + self.layers - 1) * self.layers, self.threads)

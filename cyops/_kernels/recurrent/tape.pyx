@@ -5,14 +5,18 @@ cdef inline real* record_of(Rows tape, const Sequence* sequence, Py_ssize_t step
     return NULL if tape.data == NULL else row_at(tape, sequence.first_record + step)
 
 
-cdef inline Rows tape_rows(Buffer tape, const Cell* cell, const Batch* batch, int direction):
-    if tape is None:
+cdef inline Rows tape_rows(View tape, const Cell* cell, const Batch* batch, Py_ssize_t number):
+    """The records of a stack's cell of this number. Those of all its cells have one size."""
+    if tape.data == NULL:
         return Rows(NULL, 0)
-    return Rows(<real*>tape.data + direction * batch.rows * cell.record_size, cell.record_size)
+    return Rows(<real*>tape.data + number * batch.rows * cell.record_size, cell.record_size)
 
 
-cdef Buffer new_tape(const Cell* cell, const Batch* batch, int directions):
-    return Buffer(directions * batch.rows * cell.record_size * sizeof(real))
+def record_size(formula, Py_ssize_t units, Py_ssize_t outputs):
+    cdef Cell cell
+    set_kind(&cell, formula)
+    set_sizes(&cell, units, outputs)
+    return cell.record_size
 
 
 cdef void replay_elman(
@@ -31,14 +35,11 @@ cdef void replay_elman(
             elman_record(cell, record_of(records, sequence, step), old_h, h)
 
 
-def elman_tape(tuple cells, Schedule schedule, *, h, trace, Py_ssize_t first_cell):
-    cdef const Cell* cell = &(<PackedCell>cells[0]).cell
-    cdef Buffer tape = new_tape(cell, &schedule.batch, len(cells))
+def fill_elman_tape(PackedCell packed, Schedule schedule, *, h, trace, tape):
     cdef Rows records, initial, states
-    for direction in range(len(cells)):
-        records = tape_rows(tape, cell, &schedule.batch, direction)
-        initial = plane(view_of(h), first_cell + direction)
-        states = plane(view_of(trace), first_cell + direction)
+    for number in range(len(h)):
+        records = tape_rows(view_of(tape), &packed.cell, &schedule.batch, number)
+        initial = plane(view_of(h), number)
+        states = plane(view_of(trace), number)
         with nogil:
-            replay_elman(cell, &schedule.batch, records, initial, states)
-    return tape
+            replay_elman(&packed.cell, &schedule.batch, records, initial, states)

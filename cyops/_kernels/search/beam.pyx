@@ -95,6 +95,17 @@ cdef bint start_beam(BeamState* beam, const Scoring* rules) noexcept nogil:
     return make_room(&beam.tokens, rules.classes, sizeof(RowToken))
 
 
+cdef bint copy_beam(BeamState* copy, const BeamState* beam) noexcept nogil:
+    """Of a beam that has started. Even after a failure, `copy` can be freed."""
+    copy[0] = beam[0]
+    copy.prefixes = copy.trail.marks = copy.tokens = copy.numbers = copy.index = Growable(NULL, 0)
+    return (
+        copy_items(&copy.prefixes, &beam.prefixes, beam.count, sizeof(BeamPrefix))
+        and copy_items(&copy.trail.marks, &beam.trail.marks, beam.trail.count, sizeof(LabelMark))
+        and make_room(&copy.tokens, beam.rules.classes, sizeof(RowToken))
+    )
+
+
 cdef void free_beam(BeamState* beam) noexcept nogil:
     free(beam.prefixes.data)
     free(beam.trail.marks.data)

@@ -38,6 +38,12 @@ cdef void search_task(void* argument, Py_ssize_t sequence, int thread) noexcept 
 cdef class Beam:
     cdef BeamState state
 
+    def copy(self):
+        cdef Beam twin = Beam()
+        if self.state.count and not copy_beam(&twin.state, &self.state):
+            raise MemoryError("the beam search ran out of memory; use a smaller beam")
+        return twin
+
     def __dealloc__(self):
         free_beam(&self.state)
 

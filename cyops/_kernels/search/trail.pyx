@@ -31,6 +31,16 @@ cdef inline bint make_room(Growable* array, Py_ssize_t count, size_t item_size) 
     return True
 
 
+cdef bint copy_items(
+    Growable* target, const Growable* source, Py_ssize_t count, size_t item_size
+) noexcept nogil:
+    if not make_room(target, count, item_size):
+        return False
+    if count:
+        memcpy(target.data, source.data, count * item_size)
+    return True
+
+
 cdef inline int64_t leave_mark(LabelTrail* trail, const LabelMark* mark) noexcept nogil:
     """There must be room."""
     if mark.label < 0:

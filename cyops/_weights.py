@@ -1,17 +1,14 @@
-"""Any layer's weights as a mapping with PyTorch's names, and a recurrent one's as cells."""
+"""Any layer's weights as a mapping with PyTorch's names."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
-from functools import lru_cache
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
-from .._arrays import copy_of
-from .._checks import Array, check_shape, real_array
-from .._quantized import Matrix, Quantized, check_finite, checked, quantize
-from .kinds import CellWeights
-from .spec import Spec
+from ._arrays import copy_of
+from ._checks import Array, check_shape, real_array
+from ._quantized import Matrix, Quantized, check_finite, checked, quantize
 
 
 class LayerSpec(Protocol):
@@ -23,8 +20,6 @@ class LayerSpec(Protocol):
     def dtype(self) -> np.dtype: ...
     @property
     def weight_dtype(self) -> str | None: ...
-    @property
-    def num_layers(self) -> int: ...
     @property
     def fan_in(self) -> int: ...
     def config(self) -> dict[str, Any]: ...
@@ -53,13 +48,16 @@ def random_weights(spec: LayerSpec, rng: Any) -> dict[str, Array]:
     return weights
 
 
+def from_tensor(value: Any) -> Any:
+    """A tensor, on any device and even if it needs gradients, as one that NumPy converts."""
+    if not hasattr(value, "detach"):
+        return value
+    value = value.detach().cpu()
+    return value.float() if str(value.dtype) == "torch.bfloat16" else value
+
+
 def weight_array(name: str, value: Any) -> Array:
-    """An array, or a tensor on any device that may need gradients, as an array."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":  # which has no NumPy form
-            value = value.float()
-    array = real_array(name, value)
+    array = real_array(name, from_tensor(value))
     if array.dtype.kind in "iu" and array.dtype.itemsize <= 2:
         raise ValueError(f"{name} must be floating point, got {array.dtype}: quantised weights")
     return array
@@ -78,9 +76,6 @@ def checked_copies(spec: LayerSpec, mapping: Mapping[str, Any]) -> dict[str, Mat
     """In the layer's dtype, and quantised if it is."""
     if not isinstance(mapping, Mapping):
         raise TypeError(f"the weights must be a mapping of names, got {type(mapping).__name__}")
-    # Listing the names of an absurd number of layers would take for ever.
-    if spec.num_layers > max(len(mapping), 1):
-        raise ValueError(f"the weights must cover {spec.num_layers} layers, got {list(mapping)}")
     shapes = spec.weight_shapes()
     if mapping.keys() != shapes.keys():
         check_names(shapes, mapping)
@@ -99,22 +94,3 @@ def checked_copies(spec: LayerSpec, mapping: Mapping[str, Any]) -> dict[str, Mat
         return quantize(array, integer_dtypes[name]) if name in integer_dtypes else array
 
     return {name: copy(name) for name in shapes}
-
-
-@lru_cache(maxsize=64)  # each step of training asks
-def _cell_names(spec: Spec) -> list[list[str]]:
-    """For each cell, the name of each field of `CellWeights`."""
-    return [[field + suffix for field in CellWeights._fields] for _, suffix in spec.cells()]
-
-
-def to_cells(spec: Spec, weights: Mapping[str, Any]) -> list[CellWeights]:
-    return [CellWeights._make(map(weights.get, names)) for names in _cell_names(spec)]
-
-
-def name_cells(spec: Spec, cells: Iterable[CellWeights]) -> dict[str, Any]:
-    return {
-        name: array
-        for names, cell in zip(_cell_names(spec), cells, strict=True)
-        for name, array in zip(names, cell, strict=True)
-        if array is not None
-    }

@@ -56,7 +56,7 @@ def _phases(windows: Windows, weight: Array) -> Iterator[tuple[Windows, Array]]:
         yield Windows(target, steps, len(own), 1, dilation // common, reach), flipped
 
 
-class Product:
+class Convolution:
     """Packed once and then immutable. Without `windows`, each row of x gives a row."""
 
     def __init__(self, spec: DenseSpec, weights: dict[str, Any]) -> None:

@@ -1,0 +1,47 @@
+"""All that cyops needs of PyTorch's private names, in forms that work from PyTorch 2.7 on."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.autograd import forward_ad
+
+has_dispatch_modes = torch._C._len_torch_dispatch_stack
+ctc_forward = torch.ops.aten._ctc_loss
+ctc_backward = torch.ops.aten._ctc_loss_backward
+
+
+def _dispatch_keys() -> int:
+    return torch._C._dispatch_tls_local_include_set().raw_repr()
+
+
+with ThreadPoolExecutor(1) as _new_thread:  # which is in no mode, even if this import is
+    _PLAIN_KEYS = _new_thread.submit(_dispatch_keys).result()
+
+
+@torch.compiler.assume_constant_result
+def _dynamo_exports() -> bool:
+    return InstructionTranslator.current_tx().export
+
+
+def is_exporting() -> bool:
+    """In PyTorch 2.7, the public test is true in `torch.compile` too, and its flag is set late."""
+    if torch.compiler.is_dynamo_compiling() and _dynamo_exports():
+        return True
+    return torch.compiler._is_exporting_flag
+
+
+def is_followed() -> bool:
+    """Whether a tracer, transform or dispatch mode is at work, other than `torch.compile`."""
+    if forward_ad._current_level >= 0:
+        return True
+    if torch.compiler.is_dynamo_compiling():
+        return is_exporting() or torch._C._are_functorch_transforms_active()
+    return _dispatch_keys() & ~_PLAIN_KEYS != 0  # all the others work by adding a key
+
+
+def weights_of(module: torch.nn.RNNBase) -> list[Any]:
+    """In PyTorch's order. Each is read once, since a parametrisation computes it at every read."""
+    own = module._parameters  # a tenth of the time of `getattr`
+    return [own[n] if n in own else getattr(module, n) for n in module._flat_weights_names]
