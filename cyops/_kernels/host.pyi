@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,17 @@ def plain_lengths(given: object) -> tuple[Array, Array, int, int] | None:
     None unless `given` is a flat list, tuple or array of usual integers, and they are valid.
     """
 
-def view_tensor(dtypes: dict[Any, np.dtype], for_kernels: bool, tensor: Any) -> Array:
-    """A dense tensor's numbers, to be read within this call, as its storage may be resized later.
+# These read dense tensors on the CPU, whose dtypes `dtypes` maps to NumPy's. What is not a copy
+# must be used within the call, as its storage may be resized later.
+def view_tensor(dtypes: dict[Any, np.dtype], tensor: Any) -> Array: ...
+def copy_tensor(dtypes: dict[Any, np.dtype], tensor: Any) -> Array: ...
+def borrow_tensor(dtypes: dict[Any, np.dtype], tensor: Any) -> Any:
+    """What the kernels take for a clean array. To Python it shows only `shape` and `dtype`."""
 
-    `dtypes` maps PyTorch's to NumPy's. `for_kernels` copies unless it is contiguous and aligned.
-    """
+def borrow_cells(
+    dtypes: dict[Any, np.dtype], tensors: Iterable[Any], shapes: list[Any], dtype: np.dtype
+) -> list[Any]:
+    """Tuples like those of `shapes`, with the next tensor, checked, for each that is not None."""
 
 def instruction_sets() -> list[str]: ...
 def processor_count() -> int: ...

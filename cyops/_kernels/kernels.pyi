@@ -1,6 +1,7 @@
 # What Python may call in a kernel module. Unless it is said otherwise, an array is C-contiguous,
 # aligned, of the module's dtype and only read. `threads` is the most that a call may use.
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from .._activations import Activation
@@ -12,10 +13,6 @@ from .._recurrent.kinds import CellWeights, Formula
 
 class PackedCell:
     """Immutable. The backward pass reads `weights`, whose matrices may be in Fortran order."""
-
-    def __init__(
-        self, formula: Formula, weights: CellWeights, *, threads: int, single_step: bool = False
-    ) -> None: ...
 
 class PackedDense:
     """Immutable. `weight` is (outputs, taps * channels), in C or Fortran order."""
@@ -37,6 +34,13 @@ class Kernels(Protocol):
     AS_FLOAT16: int
     AS_BFLOAT16: int
 
+    def pack_layers(
+        self,
+        directions: Sequence[Formula],
+        weights: Sequence[CellWeights],
+        single_step: bool,
+        threads: int,
+    ) -> list[tuple[PackedCell, ...]]: ...
     def run_forward(
         self,
         layers: list[tuple[PackedCell, ...]],  # each has a cell for each direction
@@ -186,6 +190,5 @@ class Kernels(Protocol):
     def fma_loop(self, repeats: int, factor: float = 0.5) -> int: ...
 
     # Last, since from here on these names no longer mean the types.
-    PackedCell: type[PackedCell]
     PackedDense: type[PackedDense]
     Schedule: type[Schedule]

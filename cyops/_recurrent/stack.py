@@ -52,19 +52,11 @@ class Stack:
         With `single_step`, each product packs float weights as it goes. That has the same bits, and
         is quicker if the stack runs over only one step, or only backwards.
         """
-        self.weights = weights
+        self.weights, self._directions = weights, directions
         self.dtype = real_dtype(weights[0].weight_hh)
+        self.width = len(directions) * weights[0].weight_hh.shape[1]
         self._kernels = KERNELS[self.dtype]
-        self._directions, count = directions, len(directions)
-        self.width = count * weights[0].weight_hh.shape[1]
-        threads = get_num_threads()
-        cells = [
-            self._kernels.PackedCell(
-                directions[k % count], cell, threads=threads, single_step=single_step
-            )
-            for k, cell in enumerate(weights)
-        ]
-        self._layers = [tuple(cells[k : k + count]) for k in range(0, len(cells), count)]
+        self._layers = self._kernels.pack_layers(directions, weights, single_step, get_num_threads())
 
     def forward(
         self,
@@ -179,7 +171,7 @@ class Stack:
 
     def _new_output(self, x: Array, schedule: "Schedule") -> Array:
         """The kernels write no padding, which must be zero."""
-        shape = (len(x), self.width) if x.ndim == 2 else (len(x), x.shape[1], self.width)
+        shape = x.shape[:-1] + (self.width,)
         return zeros(shape, self.dtype) if schedule.has_padding else empty(shape, self.dtype)
 
     def _new_tape(self, x: Array, schedule: "Schedule") -> Array:
@@ -200,10 +192,10 @@ class Stack:
         for weight in cell:
             if weight is None or not needed:
                 gradients.append(None)
-            elif weight.ndim == 1:
-                gradients.append(np.zeros(len(weight), self.dtype))
+            elif len(weight.shape) == 1:
+                gradients.append(np.zeros(weight.shape, self.dtype))
             else:
-                shape = (len(weight), self._kernels.padded_width(weight.shape[1]))
+                shape = (weight.shape[0], self._kernels.padded_width(weight.shape[1]))
                 gradients.append((empty if rows else zeros)(shape, self.dtype))
         return gradients
 

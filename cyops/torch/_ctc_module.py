@@ -16,7 +16,7 @@ from .._threads import get_num_threads
 from ._operator import Call, Operator
 from ._ops import CTCOptions
 from ._private import ctc_backward, ctc_forward, is_exporting
-from ._tensors import as_array, as_tensor, checked, is_dense, suits_kernels, view
+from ._tensors import as_array, as_tensor, checked, copy, is_dense, suits_kernels, view
 from ._tracing import Leaf, needs_standard_operators, run_standard
 
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -106,7 +106,7 @@ class _PaddedCTC(Operator):
             scores,
             batch,
             posteriors=saved[sequences:],
-            scales=as_array(upstream[0]),
+            scales=copy(upstream[0]),
             grad=grad,
             threads=get_num_threads(),
         )
@@ -134,7 +134,7 @@ _PADDED_CTC = _PaddedCTC("CTCLoss", CTCOptions)
 def _are_lengths(value: Any) -> bool:
     if isinstance(value, (tuple, list)):
         return all([type(length) is int for length in value])
-    return is_dense(value) and value.dtype in _INTEGER_DTYPES
+    return is_dense(value, _INTEGER_DTYPES)
 
 
 class CTCLoss(Leaf, torch.nn.CTCLoss):
@@ -168,7 +168,8 @@ class CTCLoss(Leaf, torch.nn.CTCLoss):
     def _suits_kernels(self, log_probs: Any, targets: Any, *lengths: Any) -> bool:
         return (
             suits_kernels(log_probs)
-            and is_dense(targets)
+            and isinstance(targets, Tensor)
+            and is_dense(targets, [targets.dtype])
             and log_probs.ndim in (2, 3)
             and log_probs.numel() > 0
             and targets.ndim in (1, 2)

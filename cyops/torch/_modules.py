@@ -1,7 +1,7 @@
 """torch.nn's recurrent modules with another `forward`, which raises the same types of error."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,14 @@ from torch.nn.utils.rnn import PackedSequence
 from ._operator import Call, is_training
 from ._private import weights_of
 from ._recurrence import RECURRENCE, Options
-from ._tensors import checked, suits_kernels
+from ._tensors import DTYPES, checked, is_dense, suits_kernels
 from ._tracing import Leaf, needs_standard_operators, run_standard
 
 
-def _checked_input(x: Any, dtype: torch.dtype) -> Tensor:
+_Runner = Callable[[Call], Sequence[Tensor]]
+
+
+def _converted_input(x: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(x, Tensor) and x.dtype != dtype:
         if not (x.is_floating_point() and torch.is_autocast_enabled("cpu")):
             raise ValueError(f"input must have the weights' dtype, {dtype}, got {x.dtype}")
@@ -26,11 +29,7 @@ def _checked_input(x: Any, dtype: torch.dtype) -> Tensor:
     return checked("input", x)
 
 
-def _checked_state(hx: Any, is_pair: bool) -> list[Tensor]:
-    if hx is None:
-        return []
-    if not is_pair:
-        return [checked("hx", hx)]
+def _checked_pair(hx: Any) -> list[Tensor]:
     if not isinstance(hx, (tuple, Sequence, Tensor)):
         raise TypeError(f"hx must be a pair (h, c), got {type(hx).__name__}")
     if len(hx) != 2:
@@ -38,25 +37,9 @@ def _checked_state(hx: Any, is_pair: bool) -> list[Tensor]:
     return [checked("hx[0]", hx[0]), checked("hx[1]", hx[1])]
 
 
-def _run(
-    x: Tensor, state: list[Tensor], weights: list[Tensor], indices: list[Any], options: Options
-) -> Sequence[Tensor]:
-    """y and the final state, from one node of the graph."""
-    data = [x, *state]
-    if is_training(data + weights) and not all([weight.requires_grad for weight in weights]):
-        data = [part.clone() for part in data]  # beside frozen weights, torch.nn lets them change
-    return RECURRENCE.run(Call(data + weights, indices, options))
-
-
-def _run_with_dropout(
-    x: Tensor,
-    state: list[Tensor],
-    weights: list[Tensor],
-    indices: list[Any],
-    options: Options,
-    rate: float,
-) -> list[Tensor]:
+def _run_with_dropout(run: _Runner, call: Call, first_weight: int, rate: float) -> list[Tensor]:
     """A node for each layer, with PyTorch's own dropout between them."""
+    options, (x, *state), weights = call.options, call.inputs[:first_weight], call.inputs[first_weight:]
     directions, count = 2 if options.bidirectional else 1, len(weights) // options.layers
     cells = options.layers * directions
     for part in state:
@@ -72,7 +55,7 @@ def _run_with_dropout(
         own_state = [part[layer * directions : (layer + 1) * directions] for part in state]
         own_weights = weights[layer * count : (layer + 1) * count]
         own_options = options._replace(batch_first=False, first_layer=layer, layers=1)
-        x, *final = _run(x, own_state, own_weights, indices, own_options)
+        x, *final = run(Call([x, *own_state, *own_weights], call.indices, own_options))
         finals.append(final)
     y = x.transpose(0, 1) if transposed else x
     return [y, *[torch.cat(parts) for parts in zip(*finals, strict=True)]]
@@ -81,33 +64,37 @@ def _run_with_dropout(
 class _OnKernels(Leaf, torch.nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         if torch.compiler.is_dynamo_compiling():
-            return self._forward(input, hx)
-        return self._forward_eagerly(input, hx)
+            return self._forward(input, hx, RECURRENCE.run)
+        return self._forward_eagerly(input, hx, RECURRENCE.run_eagerly)
 
-    def _forward(self, sequences: Any, hx: Any) -> tuple[Any, Any]:
+    def _forward(self, sequences: Any, hx: Any, run: _Runner) -> tuple[Any, Any]:
         weights = weights_of(self)
         if needs_standard_operators((sequences, hx, *weights)):
             return run_standard(self.mode.partition("_")[0], super().forward, sequences, hx)
-        if not suits_kernels(weights[0]):
-            return super().forward(sequences, hx)
-
-        if torch.is_autocast_enabled("cpu"):
+        if not is_dense(weights[0], DTYPES):
+            if not suits_kernels(weights[0]):
+                return super().forward(sequences, hx)
             weights = [checked("each weight", weight) for weight in weights]
+
         packed = isinstance(sequences, PackedSequence)
-        x = _checked_input(sequences.data if packed else sequences, weights[0].dtype)
-        state = _checked_state(hx, self.mode == "LSTM")
+        x, dtype = sequences.data if packed else sequences, weights[0].dtype
+        data = [x if is_dense(x, (dtype,)) else _converted_input(x, dtype)]
+        if hx is not None:
+            data += _checked_pair(hx) if self.mode == "LSTM" else [checked("hx", hx)]
+        if is_training(data + weights) and not all([w.requires_grad for w in weights]):
+            data = [part.clone() for part in data]  # beside frozen weights, torch.nn lets them change
         indices = [sequences.batch_sizes, sequences.unsorted_indices] if packed else []
         options = Options(
             self.mode, self.input_size, self.hidden_size, self.proj_size, bool(self.bias),
-            bool(self.bidirectional), bool(self.batch_first), has_state=hx is not None,
-            first_layer=0, layers=self.num_layers,
+            bool(self.bidirectional), bool(self.batch_first), hx is not None, self.num_layers,
         )  # fmt: skip
+        call = Call(data + weights, indices, options)
 
         y: Any
         if self.training and self.dropout > 0 and self.num_layers > 1:
-            y, *final = _run_with_dropout(x, state, weights, indices, options, self.dropout)
+            y, *final = _run_with_dropout(run, call, len(data), self.dropout)
         else:
-            y, *final = _run(x, state, weights, indices, options)
+            y, *final = run(call)
         if packed:
             y = PackedSequence(y, *sequences[1:])
         return y, final[0] if len(final) == 1 else tuple(final)

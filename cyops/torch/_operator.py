@@ -69,19 +69,23 @@ class Operator(ABC):
         """The results, from PyTorch's standard operators."""
 
     def run(self, call: Call) -> Sequence[Tensor]:
-        """The results, from the kernels. In eager calls a `torch.library` operator is too slow."""
-        training = is_training(call.inputs)
-        if torch.compiler.is_dynamo_compiling():
-            indices = [as_tensor(item) for item in call.indices]
-            outputs = self._forward_op(call.inputs, indices, *call.options, training)
-            return outputs[:-1] if training else outputs
-        return self._run_eagerly(call, training)
+        """The results, from the kernels."""
+        if not torch.compiler.is_dynamo_compiling():
+            return self._run_out_of_sight(call)
+        training, indices = is_training(call.inputs), [as_tensor(item) for item in call.indices]
+        outputs = self._forward_op(call.inputs, indices, *call.options, training)
+        return outputs[:-1] if training else outputs
 
-    @torch.compiler.disable  # Dynamo would take up the calls inside a frame that it had given up
-    def _run_eagerly(self, call: Call, training: bool) -> Sequence[Tensor]:
+    def run_eagerly(self, call: Call) -> Sequence[Tensor]:
+        """The same where Dynamo is disabled. A `torch.library` operator would be too slow."""
         if call.indices:  # the caller may reuse its own before the backward pass
             call = Call(call.inputs, copies(call.indices), call.options)
-        return _Node.apply((self, call), *call.inputs) if training else self.outputs(call, False)
+        if is_training(call.inputs):
+            return _Node.apply((self, call), *call.inputs)
+        return [*map(torch.from_numpy, self.forward(call, False))]
+
+    # Dynamo would take up the calls inside a frame that it had given up.
+    _run_out_of_sight = torch.compiler.disable(run_eagerly)
 
     def outputs(self, call: Call, training: bool) -> list[Tensor]:
         return [*map(torch.from_numpy, self.forward(call, training))]

@@ -16,7 +16,7 @@ from .._ops import ctc
 from .._ops import row_conv as convolution
 from . import _standard
 from ._operator import Call, Operator
-from ._tensors import as_array, checked
+from ._tensors import checked, view
 from ._tracing import fx_tracer, needs_standard_operators, refuse_scripting, run_standard
 
 
@@ -38,15 +38,15 @@ class _RowConv(Operator):
     """Of x and weight, with the index lod."""
 
     def forward(self, call: Call, training: bool) -> list[Array]:
-        x, weight = map(as_array, call.inputs)
+        x, weight = map(view, call.inputs)
         y = convolution.row_conv(x, call.indices[0], weight, batch_first=call.options.batch_first)
         return [y, np.empty(0, x.dtype)] if training else [y]
 
     def backward(
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
-        x, weight = map(as_array, call.inputs)
-        grad_y, (lod,), (batch_first,) = as_array(upstream[0]), call.indices, call.options
+        x, weight = map(view, call.inputs)
+        grad_y, (lod,), (batch_first,) = view(upstream[0]), call.indices, call.options
         return convolution.row_conv_grad(grad_y, x, lod, weight, batch_first=batch_first)
 
     def fake(self, call: Call, training: bool) -> list[Tensor]:
@@ -94,7 +94,7 @@ class _RaggedCTC(Operator):
     """Of logits, with the indices lod, labels and label_lod. The tape is the gradient."""
 
     def forward(self, call: Call, training: bool) -> list[Array]:
-        logits, options = as_array(call.inputs[0]), call.options._asdict()
+        logits, options = view(call.inputs[0]), call.options._asdict()
         if training:
             return [*ctc.ctc_loss_and_grad(logits, *call.indices, **options)]
         return [ctc.ctc_loss(logits, *call.indices, **options)]
@@ -102,10 +102,10 @@ class _RaggedCTC(Operator):
     def backward(
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
-        scales = as_array(upstream[0]).repeat(ragged_lod(call.indices[0], len(tape)).lengths)
+        scales = view(upstream[0]).repeat(ragged_lod(call.indices[0], len(tape)).lengths)
         grad = empty(tuple(tape.shape), scales.dtype)
         with np.errstate(all="ignore"):
-            return [np.multiply(as_array(tape), scales[:, None], out=grad)]
+            return [np.multiply(view(tape), scales[:, None], out=grad)]
 
     def fake(self, call: Call, training: bool) -> list[Tensor]:
         logits, lod = call.inputs[0], call.indices[0]

@@ -15,7 +15,7 @@ from .._recurrent.kinds import CellWeights
 from .._recurrent.spec import make_spec
 from .._recurrent.stack import Stack, tape_widths
 from ._operator import Call, Operator
-from ._tensors import as_array, as_tensor, view
+from ._tensors import as_array, as_tensor, borrow, borrow_cells, checked, copy, view
 
 
 class Options(NamedTuple):
@@ -32,8 +32,8 @@ class Options(NamedTuple):
     bidirectional: bool
     batch_first: bool
     has_state: bool
-    first_layer: int  # of those that the call runs
-    layers: int
+    layers: int  # that the call runs
+    first_layer: int = 0
 
 
 class _Model:
@@ -49,38 +49,35 @@ class _Model:
             proj_size=options.proj_size,
         )
         layers = range(options.first_layer, options.first_layer + options.layers)
-        self.cells = [
-            (suffix, spec.cell_shapes(layer))
-            for layer, suffix in spec._replace(num_layers=layers.stop).cells()
-            if layer in layers
-        ]
+        cells = [cell for cell in spec._replace(num_layers=layers.stop).cells() if cell[0] in layers]
+        self.shapes = [CellWeights(**spec.cell_shapes(layer)) for layer, _ in cells]
+        self.named_shapes = {
+            field + suffix: shape
+            for layer, suffix in cells
+            for field, shape in spec.cell_shapes(layer).items()
+        }
         self.formulas, self.state_sizes = spec.formulas(), spec.state_sizes
         self.first_weight = 1 + len(self.state_sizes) * options.has_state  # among the inputs
 
     def stack(self, call: Call, dtype: np.dtype, single_step: bool) -> Stack:
         """On the weights as they are now. No later call reuses it, so it is never stale."""
-        weights, cells = iter(call.inputs[self.first_weight :]), []
-        for suffix, shapes in self.cells:
-            arrays = {}
-            for field, shape in shapes.items():
-                arrays[field] = array = as_array(next(weights))
-                if array.shape != shape or array.dtype != dtype:
-                    raise _mismatch(field + suffix, array, shape, dtype)
-            cells.append(CellWeights(**arrays))
+        weights = call.inputs[self.first_weight :]
+        try:
+            cells = borrow_cells(weights, self.shapes, dtype)
+        except Exception:
+            for (name, shape), weight in zip(self.named_shapes.items(), weights, strict=True):
+                _check(name, view(checked(name, weight)), shape, dtype)
+            raise
         return Stack(self.formulas, cells, single_step=single_step)
 
     def state(self, given: Sequence[Any], batch: tuple[int, ...], dtype: np.dtype) -> list[Array]:
         """h and c, or their gradients, as copies for the stack to update; zeros if not given."""
         state = []
         for index, size in enumerate(self.state_sizes):
-            shape = (len(self.cells), *batch, size)
-            if not given or given[index] is None:
-                part = np.zeros(shape, dtype)
-            else:
-                part = view(given[index]).copy()
+            shape = (len(self.shapes), *batch, size)
+            part = copy(given[index]) if given and given[index] is not None else np.zeros(shape, dtype)
             if part.shape != shape or part.dtype != dtype:
-                name = f"hx[{index}]" if len(self.state_sizes) == 2 else "hx"
-                raise _mismatch(name, part, shape, dtype)
+                _check(f"hx[{index}]" if len(self.state_sizes) == 2 else "hx", part, shape, dtype)
             state.append(part)
         return state
 
@@ -88,10 +85,13 @@ class _Model:
 _model_of = lru_cache(maxsize=256)(_Model)
 
 
-def _mismatch(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype) -> RuntimeError:
+def _check(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype) -> None:
     if array.shape != shape:
-        return RuntimeError(f"{name} must have shape {shape}, got {array.shape}")
-    return RuntimeError(f"{name} must have the input's dtype, {dtype}, got {array.dtype}")
+        raise RuntimeError(f"{name} must have shape {shape}, got {array.shape}") from None
+    if array.dtype != dtype:
+        raise RuntimeError(
+            f"{name} must have the input's dtype, {dtype}, got {array.dtype}"
+        ) from None
 
 
 def _h_and_c(state: list[Array]) -> tuple[Array, Array | None]:
@@ -126,8 +126,8 @@ def _packed_layout(rows: int, batch_sizes: Array, unsorted_indices: Array | None
 
 def _sequences(call: Call, model: _Model) -> tuple[Array, Layout, tuple[int, ...]]:
     """x, its layout, and the state's axis for the batch, if it has one."""
-    x = as_array(call.inputs[0])
-    shape, features = x.shape, model.cells[0][1]["weight_ih"][1]
+    x = borrow(call.inputs[0])
+    shape, features = x.shape, model.shapes[0].weight_ih[1]
     if call.indices and len(shape) != 2:
         raise RuntimeError(f"packed input must be 2-D, got shape {shape}")
     if len(shape) not in (2, 3):
@@ -135,7 +135,7 @@ def _sequences(call: Call, model: _Model) -> tuple[Array, Layout, tuple[int, ...
     if shape[-1] != features:
         raise RuntimeError(f"input must have input_size = {features} features, got {shape[-1]}")
     if call.indices:
-        layout = _packed_layout(len(x), *call.indices)
+        layout = _packed_layout(shape[0], *call.indices)
     else:
         layout = layout_of(shape, None, call.options.batch_first)
     return x, layout, (len(layout.lengths),) if call.indices or len(shape) == 3 else ()
@@ -161,7 +161,7 @@ class _Recurrence(Operator):
         if upstream[0] is None:
             grad_y = np.zeros((*x.shape[:-1], stack.width), x.dtype)
         else:
-            grad_y = as_array(upstream[0])
+            grad_y = borrow(upstream[0])
         grad_state = model.state(upstream[1:], batch, x.dtype)
         grad_x, cells = stack.backward(
             x,
@@ -188,7 +188,7 @@ class _Recurrence(Operator):
             batch = [torch.library.get_ctx().new_dynamic_size()]
         outputs = model.state_sizes[0]
         y = x.new_empty((*x.shape[:-1], len(model.formulas) * outputs))
-        final = [x.new_empty((len(model.cells), *batch, size)) for size in model.state_sizes]
+        final = [x.new_empty((len(model.shapes), *batch, size)) for size in model.state_sizes]
         widths = tape_widths(model.formulas, options.layers, options.hidden_size, outputs)
         tape = x.new_empty(math.prod(x.shape[:-1]) * sum(widths))
         return [y, *final, tape] if training else [y, *final]
@@ -203,7 +203,7 @@ class _Recurrence(Operator):
             x, state = x.unsqueeze(axis), [part.unsqueeze(1) for part in state]
         if not state:
             batch = x.shape[axis] if batch_sizes is None else int(call.indices[0][0])
-            state = [x.new_zeros(len(model.cells), batch, size) for size in model.state_sizes]
+            state = [x.new_zeros(len(model.shapes), batch, size) for size in model.state_sizes]
         elif order is not None:
             state = [part[:, order.argsort()] for part in state]
         function = getattr(torch, options.mode.lower())

@@ -1,5 +1,6 @@
 """Tensors on their way to the kernels."""
 
+from collections.abc import Container
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._checks import Array
 from .._kernels import host
 from .._lod import LoD
 from ._private import is_exporting
@@ -17,27 +19,35 @@ _REAL_TYPES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", 
 _NUMPY_DTYPES = {getattr(torch, dtype.name): dtype for dtype in map(np.dtype, _REAL_TYPES)}
 
 # `Tensor.numpy`, and so `numpy.asarray`, would forbid resizing the tensor for good.
-view = partial(host.view_tensor, _NUMPY_DTYPES, False)
-as_array = partial(host.view_tensor, _NUMPY_DTYPES, True)  # which the kernels can read
+view = partial(host.view_tensor, _NUMPY_DTYPES)
+copy = partial(host.copy_tensor, _NUMPY_DTYPES)
+borrow = partial(host.borrow_tensor, _NUMPY_DTYPES)
+borrow_cells = partial(host.borrow_cells, _NUMPY_DTYPES)
 
 
-def is_dense(value: Any) -> bool:
-    """Whether it is an ordinary tensor on the CPU."""
-    if not isinstance(value, Tensor):
+def as_array(tensor: Tensor) -> Array:
+    """One that the kernels can read."""
+    array = view(tensor)
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def is_dense(value: Any, dtypes: Container[torch.dtype]) -> bool:
+    """Whether it is an ordinary tensor on the CPU, of one of the dtypes."""
+    if not (isinstance(value, Tensor) and value.dtype in dtypes):
         return False
     return value.is_cpu and value.layout is torch.strided and not value.is_nested
 
 
 def suits_kernels(value: Any) -> bool:
     """Whether `checked` takes it."""
-    return is_dense(value) and (
-        value.dtype in DTYPES or (value.dtype in _HALF_DTYPES and torch.is_autocast_enabled("cpu"))
+    return is_dense(value, DTYPES) or (
+        is_dense(value, _HALF_DTYPES) and torch.is_autocast_enabled("cpu")
     )
 
 
 def checked(name: str, value: Any) -> Tensor:
     """A CPU tensor of float32 or float64. Under autocast, half precision is widened to float32."""
-    if is_dense(value) and value.dtype in DTYPES:
+    if is_dense(value, DTYPES):
         return value
     if suits_kernels(value):
         return value.float()
@@ -45,7 +55,7 @@ def checked(name: str, value: Any) -> Tensor:
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if not value.is_cpu:
         raise RuntimeError(f"{name} must be on the CPU for cyops.torch, got device {value.device}")
-    if not is_dense(value):
+    if not is_dense(value, [value.dtype]):
         got = "a nested one" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor for cyops.torch, got {got}")
     raise TypeError(f"{name} must be float32 or float64 for cyops.torch, got {value.dtype}")
@@ -54,7 +64,7 @@ def checked(name: str, value: Any) -> Tensor:
 def copies(numbers: Any) -> Any:
     """Lengths or labels, copied and with no tensors left for NumPy to convert: see `view`."""
     if isinstance(numbers, Tensor):
-        return view(numbers.cpu()).copy()
+        return copy(numbers.cpu())
     if isinstance(numbers, (list, tuple)):
         return [item if type(item) is int else copies(item) for item in numbers]
     return numbers if numbers is None or isinstance(numbers, LoD) else np.array(numbers)

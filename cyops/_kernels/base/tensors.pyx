@@ -1,49 +1,91 @@
-# PyTorch's tensors as NumPy arrays, through their public methods alone.
+# PyTorch's tensors for the kernels, through their public methods alone.
 #
 # A call on one frame reads six tensors or more. In Python, that would take half of its time.
 
 cdef object numpy_zeros = np.zeros
+cdef object new_tuple = tuple.__new__
 
 
 @cython.final
 cdef class Loan:
-    """The bytes of a storage, which it holds even if its tensor is given another."""
+    """Read-only rows in a storage, which it holds even if their tensor is given another."""
 
     cdef object storage
     cdef char* data
     cdef Py_ssize_t size
+    cdef Py_ssize_t[2] sizes, strides
+    cdef readonly object shape, dtype  # None for all the bytes of the storage
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.data, self.size, True, flags)
+        if self.shape is not None:
+            view.itemsize, view.ndim = self.strides[1], 2
+            view.shape, view.strides = self.sizes, self.strides
 
 
-def view_tensor(dict dtypes, bint for_kernels, tensor):
-    dtype = dtypes.get(tensor.dtype)
-    if dtype is None or not tensor.is_cpu:
+cdef Loan whole_storage(dict dtypes, tensor):
+    if tensor.dtype not in dtypes or not tensor.is_cpu:
         raise TypeError(f"cannot read a tensor of {tensor.dtype} on the device {tensor.device}")
-    cdef Py_ssize_t itemsize = dtype.itemsize
-    # None of these calls lets another thread run, so they describe one and the same storage.
     cdef Loan loan = Loan.__new__(Loan)
     loan.storage = tensor.untyped_storage()
     loan.data = <char*><uintptr_t>loan.storage.data_ptr()
     loan.size = loan.storage.nbytes()
-    shape = tensor.shape
-    cdef Py_ssize_t offset = tensor.storage_offset() * itemsize
-    strides = None if tensor.is_contiguous() else [step * itemsize for step in tensor.stride()]
+    return loan
 
+
+def view_tensor(dict dtypes, tensor):
+    cdef Loan loan = whole_storage(dtypes, tensor)
+    shape, dtype = tensor.shape, dtypes[tensor.dtype]
     cdef bint is_unstored = loan.data == NULL and loan.size > 0  # as some zeros of autograd's are
     if is_unstored or 0 in shape:
         return numpy_zeros(shape, dtype)
+    strides = None if tensor.is_contiguous() else [n * dtype.itemsize for n in tensor.stride()]
     try:
         if loan.size == 0:  # which NumPy would take for a size that it need not check
             raise ValueError("it is empty")
-        array = ndarray(shape, dtype, loan, offset, strides)
+        array = ndarray(shape, dtype, loan, tensor.storage_offset() * dtype.itemsize, strides)
     except (TypeError, ValueError) as error:
         raise RuntimeError(
             f"a tensor of shape {tuple(shape)} must lie within its storage, got one of "
             f"{loan.size} bytes: was it freed or resized?"
         ) from error
-    if tensor.is_neg():  # a negation that PyTorch has yet to carry out
-        return np.negative(array, order="C")
-    cdef bint is_plain = strides is None and <uintptr_t>loan.data % itemsize == 0
-    return array if is_plain or not for_kernels else array.copy()
+    return np.negative(array) if tensor.is_neg() else array  # PyTorch has put that off
+
+
+cpdef borrow_tensor(dict dtypes, tensor):
+    cdef Loan loan = whole_storage(dtypes, tensor)
+    loan.shape, loan.dtype = tuple(tensor.shape), dtypes[tensor.dtype]
+    cdef Py_ssize_t itemsize = loan.dtype.itemsize, size = itemsize, width = 1
+    for width in <tuple>loan.shape:
+        size *= width
+    cdef Py_ssize_t offset = <Py_ssize_t>tensor.storage_offset() * itemsize
+    cdef bint is_stored = loan.data != NULL and 0 < size <= loan.size - offset
+    cdef bint is_aligned = <uintptr_t>loan.data % itemsize == 0
+    if not (is_stored and is_aligned and tensor.is_contiguous()) or tensor.is_neg():
+        return view_tensor(dtypes, tensor).copy()
+    loan.data, loan.size = loan.data + offset, size
+    loan.sizes, loan.strides = [size // itemsize // width, width], [width * itemsize, itemsize]
+    return loan
+
+
+def copy_tensor(dict dtypes, tensor):
+    numbers = borrow_tensor(dtypes, tensor)
+    if type(numbers) is not Loan:
+        return numbers
+    cdef Loan loan = numbers
+    array = numpy_empty(loan.shape, loan.dtype)
+    memcpy(view_of(array).data, loan.data, loan.size)
+    return array
+
+
+def borrow_cells(dict dtypes, tensors, list shapes, dtype):
+    remaining, cells = iter(tensors), []
+    for cell in shapes:
+        weights = []
+        for shape in <tuple>cell:
+            weight = shape and borrow_tensor(dtypes, next(remaining))
+            if shape and (weight.shape != shape or weight.dtype != dtype):
+                raise RuntimeError("the weights have changed their shapes or dtypes")
+            weights.append(weight)
+        cells.append(new_tuple(type(cell), weights))
+    return cells

@@ -23,12 +23,12 @@ cdef Weights describe_weights(matrix, Py_ssize_t units, tuple gate_order):
     """Of a `Quantized`, or an array in C or Fortran order. `gate_order` says where each gate is."""
     cdef Weights weights
     cdef Py_buffer source
-    cdef int gate
+    cdef Py_ssize_t rows, gate
     memset(&weights, 0, sizeof(Weights))
     weights.gates = len(gate_order)
     weights.units = units
     rows, weights.depth = matrix.shape
-    assert weights.gates <= 4 and (max(gate_order) + 1) * units <= rows
+    assert weights.gates <= 4
     if isinstance(matrix, tuple):
         assert REAL_BITS == 32 and view_of(matrix.scales).bytes == rows * sizeof(float)
         weights.packed.format = BYTE_FORMAT if matrix.values.itemsize == 1 else SHORT_FORMAT
@@ -43,7 +43,8 @@ cdef Weights describe_weights(matrix, Py_ssize_t units, tuple gate_order):
         PyBuffer_Release(&source)
         assert weights.output_stride == 1 or weights.depth_stride == 1 or weights.depth <= 1
     for gate in range(weights.gates):
-        weights.gate_rows[gate] = gate_order[gate] * units
+        weights.gate_rows[gate] = <Py_ssize_t>gate_order[gate] * units
+        assert weights.gate_rows[gate] + units <= rows
     return weights
 
 

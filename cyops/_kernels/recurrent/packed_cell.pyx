@@ -79,16 +79,28 @@ cdef class PackedCell:
     cdef Buffer memory
     cdef object weights  # which the backward pass reads
 
-    def __init__(self, formula, weights, *, int threads, bint single_step=False):
-        cdef Cell* cell = &self.cell
-        self.weights = weights
-        describe_cell(cell, formula, weights)
-        for index in range(MATRICES if single_step else 0):
-            leave_unpacked(&cell.weights[index])
-        cdef const real* input_bias = rows_of(weights.bias_ih).data
-        cdef const real* hidden_bias = rows_of(weights.bias_hh).data
-        cdef const real* peepholes = rows_of(weights.weight_peephole).data
-        self.memory = Buffer(place_cell(cell, NULL, input_bias != NULL, peepholes != NULL))
-        place_cell(cell, self.memory.data, input_bias != NULL, peepholes != NULL)
-        with nogil:
-            pack_cell(cell, input_bias, hidden_bias, peepholes, threads)
+
+cdef PackedCell packed_cell(formula, weights, bint single_step, int threads):
+    cdef PackedCell packed = PackedCell.__new__(PackedCell)
+    cdef Cell* cell = &packed.cell
+    packed.weights = weights
+    describe_cell(cell, formula, weights)
+    for index in range(MATRICES if single_step else 0):
+        leave_unpacked(&cell.weights[index])
+    cdef const real* input_bias = rows_of(weights.bias_ih).data
+    cdef const real* hidden_bias = rows_of(weights.bias_hh).data
+    cdef const real* peepholes = rows_of(weights.weight_peephole).data
+    packed.memory = Buffer(place_cell(cell, NULL, input_bias != NULL, peepholes != NULL))
+    place_cell(cell, packed.memory.data, input_bias != NULL, peepholes != NULL)
+    with nogil:
+        pack_cell(cell, input_bias, hidden_bias, peepholes, threads)
+    return packed
+
+
+def pack_layers(directions, weights, bint single_step, int threads):
+    cdef Py_ssize_t k, count = len(directions)
+    cells = tuple([
+        packed_cell(directions[k % count], weights[k], single_step, threads)
+        for k in range(len(weights))
+    ])
+    return [cells[k * count : (k + 1) * count] for k in range(len(cells) // count)]
