@@ -56,7 +56,8 @@ class Stack:
         self.dtype = real_dtype(weights[0].weight_hh)
         self.width = len(directions) * weights[0].weight_hh.shape[1]
         self._kernels = KERNELS[self.dtype]
-        self._layers = self._kernels.pack_layers(directions, weights, single_step, get_num_threads())
+        threads = get_num_threads()
+        self._layers = self._kernels.pack_layers(directions, weights, single_step, threads)
 
     def forward(
         self,

@@ -1,21 +1,19 @@
 """torch.nn's recurrent modules with another `forward`, which raises the same types of error."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from ._frames import run_frame
 from ._operator import Call, is_training
 from ._private import weights_of
 from ._recurrence import RECURRENCE, Options
 from ._tensors import DTYPES, checked, is_dense, suits_kernels
 from ._tracing import Leaf, needs_standard_operators, run_standard
-
-
-_Runner = Callable[[Call], Sequence[Tensor]]
 
 
 def _converted_input(x: Any, dtype: torch.dtype) -> Tensor:
@@ -37,9 +35,13 @@ def _checked_pair(hx: Any) -> list[Tensor]:
     return [checked("hx[0]", hx[0]), checked("hx[1]", hx[1])]
 
 
-def _run_with_dropout(run: _Runner, call: Call, first_weight: int, rate: float) -> list[Tensor]:
+def _run_with_dropout(call: Call, first_weight: int, rate: float) -> list[Tensor]:
     """A node for each layer, with PyTorch's own dropout between them."""
-    options, (x, *state), weights = call.options, call.inputs[:first_weight], call.inputs[first_weight:]
+    options, (x, *state), weights = (
+        call.options,
+        call.inputs[:first_weight],
+        call.inputs[first_weight:],
+    )
     directions, count = 2 if options.bidirectional else 1, len(weights) // options.layers
     cells = options.layers * directions
     for part in state:
@@ -55,20 +57,41 @@ def _run_with_dropout(run: _Runner, call: Call, first_weight: int, rate: float) 
         own_state = [part[layer * directions : (layer + 1) * directions] for part in state]
         own_weights = weights[layer * count : (layer + 1) * count]
         own_options = options._replace(batch_first=False, first_layer=layer, layers=1)
-        x, *final = run(Call([x, *own_state, *own_weights], call.indices, own_options))
+        x, *final = RECURRENCE.run(Call([x, *own_state, *own_weights], call.indices, own_options))
         finals.append(final)
     y = x.transpose(0, 1) if transposed else x
     return [y, *[torch.cat(parts) for parts in zip(*finals, strict=True)]]
 
 
+def _drops_out(module: torch.nn.RNNBase) -> bool:
+    return module.training and module.dropout > 0 and module.num_layers > 1
+
+
+def _options(module: torch.nn.RNNBase, hx: Any) -> tuple[Any, ...]:
+    """The fields of `Options`."""
+    return (
+        module.mode, module.input_size, module.hidden_size, module.proj_size, bool(module.bias),
+        bool(module.bidirectional), bool(module.batch_first), hx is not None, module.num_layers,
+    )  # fmt: skip
+
+
 class _OnKernels(Leaf, torch.nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         if torch.compiler.is_dynamo_compiling():
-            return self._forward(input, hx, RECURRENCE.run)
-        return self._forward_eagerly(input, hx, RECURRENCE.run_eagerly)
+            return self._forward(input, hx, weights_of(self), _options(self, hx))
+        return self._forward_eagerly(input, hx)
 
-    def _forward(self, sequences: Any, hx: Any, run: _Runner) -> tuple[Any, Any]:
-        weights = weights_of(self)
+    # Dynamo gives up on recurrent modules unless allow_rnn is set, but would go on to compile
+    # each function that they call.
+    @torch.compiler.disable
+    def _forward_eagerly(self, sequences: Any, hx: Any) -> tuple[Any, Any]:
+        weights, options = weights_of(self), _options(self, hx)
+        results = not _drops_out(self) and run_frame(options, sequences, hx, weights)
+        return results or self._forward(sequences, hx, weights, options)
+
+    def _forward(
+        self, sequences: Any, hx: Any, weights: list[Any], options: Any
+    ) -> tuple[Any, Any]:
         if needs_standard_operators((sequences, hx, *weights)):
             return run_standard(self.mode.partition("_")[0], super().forward, sequences, hx)
         if not is_dense(weights[0], DTYPES):
@@ -82,26 +105,20 @@ class _OnKernels(Leaf, torch.nn.RNNBase):
         if hx is not None:
             data += _checked_pair(hx) if self.mode == "LSTM" else [checked("hx", hx)]
         if is_training(data + weights) and not all([w.requires_grad for w in weights]):
-            data = [part.clone() for part in data]  # beside frozen weights, torch.nn lets them change
+            data = [
+                part.clone() for part in data
+            ]  # beside frozen weights, torch.nn lets them change
         indices = [sequences.batch_sizes, sequences.unsorted_indices] if packed else []
-        options = Options(
-            self.mode, self.input_size, self.hidden_size, self.proj_size, bool(self.bias),
-            bool(self.bidirectional), bool(self.batch_first), hx is not None, self.num_layers,
-        )  # fmt: skip
-        call = Call(data + weights, indices, options)
+        call = Call(data + weights, indices, Options(*options))
 
         y: Any
-        if self.training and self.dropout > 0 and self.num_layers > 1:
-            y, *final = _run_with_dropout(run, call, len(data), self.dropout)
+        if _drops_out(self):
+            y, *final = _run_with_dropout(call, len(data), self.dropout)
         else:
-            y, *final = run(call)
+            y, *final = RECURRENCE.run(call)
         if packed:
             y = PackedSequence(y, *sequences[1:])
         return y, final[0] if len(final) == 1 else tuple(final)
-
-    # Dynamo gives up on recurrent modules unless allow_rnn is set, but would go on to compile
-    # each function that they call.
-    _forward_eagerly = torch.compiler.disable(_forward)
 
 
 class LSTM(_OnKernels, torch.nn.LSTM):

@@ -69,23 +69,19 @@ class Operator(ABC):
         """The results, from PyTorch's standard operators."""
 
     def run(self, call: Call) -> Sequence[Tensor]:
-        """The results, from the kernels."""
-        if not torch.compiler.is_dynamo_compiling():
-            return self._run_out_of_sight(call)
-        training, indices = is_training(call.inputs), [as_tensor(item) for item in call.indices]
-        outputs = self._forward_op(call.inputs, indices, *call.options, training)
-        return outputs[:-1] if training else outputs
+        """The results, from the kernels. In eager calls a `torch.library` operator is too slow."""
+        training = is_training(call.inputs)
+        if torch.compiler.is_dynamo_compiling():
+            indices = [as_tensor(item) for item in call.indices]
+            outputs = self._forward_op(call.inputs, indices, *call.options, training)
+            return outputs[:-1] if training else outputs
+        return self._run_eagerly(call, training)
 
-    def run_eagerly(self, call: Call) -> Sequence[Tensor]:
-        """The same where Dynamo is disabled. A `torch.library` operator would be too slow."""
+    @torch.compiler.disable  # Dynamo would take up the calls inside a frame that it had given up
+    def _run_eagerly(self, call: Call, training: bool) -> Sequence[Tensor]:
         if call.indices:  # the caller may reuse its own before the backward pass
             call = Call(call.inputs, copies(call.indices), call.options)
-        if is_training(call.inputs):
-            return _Node.apply((self, call), *call.inputs)
-        return [*map(torch.from_numpy, self.forward(call, False))]
-
-    # Dynamo would take up the calls inside a frame that it had given up.
-    _run_out_of_sight = torch.compiler.disable(run_eagerly)
+        return _Node.apply((self, call), *call.inputs) if training else self.outputs(call, False)
 
     def outputs(self, call: Call, training: bool) -> list[Tensor]:
         return [*map(torch.from_numpy, self.forward(call, training))]
@@ -173,7 +169,7 @@ class _Node(torch.autograd.Function):
         # A saved tensor follows `x.data = ...`. An alias keeps the numbers that were used.
         inputs = [x.detach() for x in sources]
         *results, tape = operator.outputs(Call(inputs, indices, options), True)
-        ctx.job = operator, indices, options, [*map(_form, (tape, *sources))]
+        ctx.job = operator, indices, options, (_form(tape), _form(inputs[0]))
         ctx.save_for_backward(tape, *sources, *inputs)
         ctx.set_materialize_grads(len(results) == 1)
         return tuple(results)
@@ -184,11 +180,8 @@ class _Node(torch.autograd.Function):
         tape, *saved = ctx.saved_tensors  # raises if one was freed or edited in place
         (operator, indices, options, forms), needed = ctx.job, ctx.needs_input_grad[1:]
         sources, call = saved[: len(needed)], Call(saved[len(needed) :], indices, options)
-        if [*map(_form, (tape, *sources))] != forms:
-            raise RuntimeError(
-                "a tensor that cyops.torch saved has changed its shape or dtype since the forward "
-                "pass"
-            )
+        if (_form(tape), _form(call.inputs[0])) != forms:  # on which the kernels rely
+            raise RuntimeError("a saved-tensor hook must not change a tensor's shape or dtype")
         # In a backward pass, gradients are enabled only by create_graph=True.
         if torch.is_grad_enabled() or needs_standard_operators(upstream):
             gradients = operator.standard_gradients(call, sources, upstream, needed)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +50,9 @@ class _Model:
             proj_size=options.proj_size,
         )
         layers = range(options.first_layer, options.first_layer + options.layers)
-        cells = [cell for cell in spec._replace(num_layers=layers.stop).cells() if cell[0] in layers]
+        cells = [
+            cell for cell in spec._replace(num_layers=layers.stop).cells() if cell[0] in layers
+        ]
         self.shapes = [CellWeights(**spec.cell_shapes(layer)) for layer, _ in cells]
         self.named_shapes = {
             field + suffix: shape
@@ -70,32 +73,62 @@ class _Model:
             raise
         return Stack(self.formulas, cells, single_step=single_step)
 
-    def state(self, given: Sequence[Any], batch: tuple[int, ...], dtype: np.dtype) -> list[Array]:
+
+_model_of = lru_cache(maxsize=256)(_Model)
+
+
+class _Batch:
+    """What follows from the options, the shape of x and, if it is packed, its indices."""
+
+    def __init__(self, fields: tuple[Any, ...], shape: tuple[int, ...], *indices: Any) -> None:
+        options = Options(*fields)
+        self.model = model = _model_of(options)
+        features = model.shapes[0].weight_ih[1]
+        if indices and len(shape) != 2:
+            raise RuntimeError(f"packed input must be 2-D, got shape {shape}")
+        if len(shape) not in (2, 3):
+            raise ValueError(f"input must be 2-D or 3-D, got shape {shape}")
+        if shape[-1] != features:
+            raise RuntimeError(f"input must have input_size = {features} features, got {shape[-1]}")
+        if indices:
+            self.layout = _packed_layout(shape[0], *indices)
+        else:
+            self.layout = layout_of(shape, None, options.batch_first)
+        count = len(self.layout.lengths)
+        self.is_frame = math.prod(shape[:-1]) <= count
+        axis = (count,) if indices or len(shape) == 3 else ()  # which one sequence's state lacks
+        self.y_shape = (*shape[:-1], len(model.formulas) * model.state_sizes[0])
+        self.state_shapes = [(len(model.shapes), *axis, size) for size in model.state_sizes]
+
+    def state(self, given: Sequence[Any], dtype: np.dtype) -> list[Array]:
         """h and c, or their gradients, as copies for the stack to update; zeros if not given."""
         state = []
-        for index, size in enumerate(self.state_sizes):
-            shape = (len(self.shapes), *batch, size)
-            part = copy(given[index]) if given and given[index] is not None else np.zeros(shape, dtype)
+        for shape, tensor in zip_longest(self.state_shapes, given):
+            part = np.zeros(shape, dtype) if tensor is None else copy(tensor)
             if part.shape != shape or part.dtype != dtype:
-                _check(f"hx[{index}]" if len(self.state_sizes) == 2 else "hx", part, shape, dtype)
+                _check(f"hx[{len(state)}]" if len(given) == 2 else "hx", part, shape, dtype)
             state.append(part)
         return state
 
 
-_model_of = lru_cache(maxsize=256)(_Model)
+unpacked_batch = lru_cache(maxsize=64)(_Batch)
+
+
+def _x_and_batch(call: Call) -> tuple[Any, _Batch]:
+    x, make = borrow(call.inputs[0]), _Batch if call.indices else unpacked_batch
+    return x, make(call.options, x.shape, *call.indices)
 
 
 def _check(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype) -> None:
     if array.shape != shape:
         raise RuntimeError(f"{name} must have shape {shape}, got {array.shape}") from None
     if array.dtype != dtype:
-        raise RuntimeError(
-            f"{name} must have the input's dtype, {dtype}, got {array.dtype}"
-        ) from None
+        message = f"{name} must have the input's dtype, {dtype}, got {array.dtype}"
+        raise RuntimeError(message) from None
 
 
-def _h_and_c(state: list[Array]) -> tuple[Array, Array | None]:
-    """As the stack takes them: with an axis for the batch, which one sequence's state lacks."""
+def h_and_c(state: list[Array]) -> tuple[Array, Array | None]:
+    """As the stack takes them, with an axis for the batch."""
     parts = state if state[0].ndim == 3 else [part[:, None] for part in state]
     return parts[0], parts[1] if len(parts) == 2 else None
 
@@ -124,51 +157,29 @@ def _packed_layout(rows: int, batch_sizes: Array, unsorted_indices: Array | None
     return Layout((-sizes).searchsorted(-positions), positions, 0, False, step_rows)
 
 
-def _sequences(call: Call, model: _Model) -> tuple[Array, Layout, tuple[int, ...]]:
-    """x, its layout, and the state's axis for the batch, if it has one."""
-    x = borrow(call.inputs[0])
-    shape, features = x.shape, model.shapes[0].weight_ih[1]
-    if call.indices and len(shape) != 2:
-        raise RuntimeError(f"packed input must be 2-D, got shape {shape}")
-    if len(shape) not in (2, 3):
-        raise ValueError(f"input must be 2-D or 3-D, got shape {shape}")
-    if shape[-1] != features:
-        raise RuntimeError(f"input must have input_size = {features} features, got {shape[-1]}")
-    if call.indices:
-        layout = _packed_layout(shape[0], *call.indices)
-    else:
-        layout = layout_of(shape, None, call.options.batch_first)
-    return x, layout, (len(layout.lengths),) if call.indices or len(shape) == 3 else ()
-
-
 class _Recurrence(Operator):
     def forward(self, call: Call, training: bool) -> list[Array]:
-        model = _model_of(call.options)
-        x, layout, batch = _sequences(call, model)
-        state = model.state(call.inputs[1 : model.first_weight], batch, x.dtype)
-        stack = model.stack(call, x.dtype, math.prod(x.shape[:-1]) <= len(layout.lengths))
+        x, batch = _x_and_batch(call)
+        state = batch.state(call.inputs[1 : batch.model.first_weight], x.dtype)
+        stack = batch.model.stack(call, x.dtype, batch.is_frame)
         if not training:
-            return [stack.forward(x, layout, *_h_and_c(state)), *state]
-        y, tape = stack.forward_with_tape(x, layout, *_h_and_c(state))
+            return [stack.forward(x, batch.layout, *h_and_c(state)), *state]
+        y, tape = stack.forward_with_tape(x, batch.layout, *h_and_c(state))
         return [y, *state, tape]
 
     def backward(
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
-        model = _model_of(call.options)
-        x, layout, batch = _sequences(call, model)
-        stack = model.stack(call, x.dtype, single_step=True)
-        if upstream[0] is None:
-            grad_y = np.zeros((*x.shape[:-1], stack.width), x.dtype)
-        else:
-            grad_y = borrow(upstream[0])
-        grad_state = model.state(upstream[1:], batch, x.dtype)
+        x, batch = _x_and_batch(call)
+        model, stack = batch.model, batch.model.stack(call, x.dtype, single_step=True)
+        grad_y = np.zeros(batch.y_shape, x.dtype) if upstream[0] is None else borrow(upstream[0])
+        grad_state = batch.state(upstream[1:], x.dtype)
         grad_x, cells = stack.backward(
             x,
-            layout,
+            batch.layout,
             as_array(tape),
             grad_y,
-            *_h_and_c(grad_state),
+            *h_and_c(grad_state),
             need_x=needed[0],
             need_weights=any(needed[model.first_weight :]),
         )

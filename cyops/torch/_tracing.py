@@ -15,13 +15,13 @@ from torch.fx.proxy import TraceError
 
 from ._private import is_followed
 
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
 
 def _has_stand_in(values: Iterable[Any]) -> bool:
     """Whether one of them, such as a fake or sharded tensor, gives operators its own meaning."""
     for value in values:
-        if value is None or type(value) in _PLAIN_TENSORS:
+        if value is None or type(value) in PLAIN_TENSORS:
             continue
         if isinstance(value, Proxy) or (isinstance(value, Tensor) and not value.is_nested):
             return True

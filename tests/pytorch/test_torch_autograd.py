@@ -231,9 +231,10 @@ def test_storage_may_be_freed_and_moved_between_the_passes(tapes, form, units):
     assert len(tapes) == 1
 
 
-def test_weights_of_another_dtype_by_the_backward_pass_are_an_error():
-    ours, _ = modules("gru", dtype=torch.float32)
-    loss = wavy_loss(ours(*random_input(ours)))
-    ours.double()
-    with pytest.raises(RuntimeError, match="changed its shape or dtype"):
-        loss.backward()
+@pytest.mark.parametrize("spoil", [torch.Tensor.half, lambda t: t[1:] if t.ndim == 1 else t])
+def test_a_hook_that_spoils_the_saved_tensors_is_an_error(spoil):
+    ours, _ = modules("gru")
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: spoil(t.detach()), lambda t: t):
+        y, _ = ours(*random_input(ours))
+    with pytest.raises(RuntimeError, match="must not change a tensor's shape or dtype"):
+        y.sum().backward()

@@ -14,7 +14,7 @@ cdef class Loan:
     cdef char* data
     cdef Py_ssize_t size
     cdef Py_ssize_t[2] sizes, strides
-    cdef readonly object shape, dtype  # None for all the bytes of the storage
+    cdef readonly object shape, dtype  # no shape for all the bytes of the storage
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.data, self.size, True, flags)
@@ -24,9 +24,10 @@ cdef class Loan:
 
 
 cdef Loan whole_storage(dict dtypes, tensor):
-    if tensor.dtype not in dtypes or not tensor.is_cpu:
-        raise TypeError(f"cannot read a tensor of {tensor.dtype} on the device {tensor.device}")
     cdef Loan loan = Loan.__new__(Loan)
+    loan.dtype = dtypes.get(tensor.dtype)
+    if loan.dtype is None or not tensor.is_cpu:
+        raise TypeError(f"cannot read a tensor of {tensor.dtype} on the device {tensor.device}")
     loan.storage = tensor.untyped_storage()
     loan.data = <char*><uintptr_t>loan.storage.data_ptr()
     loan.size = loan.storage.nbytes()
@@ -35,7 +36,7 @@ cdef Loan whole_storage(dict dtypes, tensor):
 
 def view_tensor(dict dtypes, tensor):
     cdef Loan loan = whole_storage(dtypes, tensor)
-    shape, dtype = tensor.shape, dtypes[tensor.dtype]
+    shape, dtype = tensor.shape, loan.dtype
     cdef bint is_unstored = loan.data == NULL and loan.size > 0  # as some zeros of autograd's are
     if is_unstored or 0 in shape:
         return numpy_zeros(shape, dtype)
@@ -54,7 +55,7 @@ def view_tensor(dict dtypes, tensor):
 
 cpdef borrow_tensor(dict dtypes, tensor):
     cdef Loan loan = whole_storage(dtypes, tensor)
-    loan.shape, loan.dtype = tuple(tensor.shape), dtypes[tensor.dtype]
+    loan.shape = tuple(tensor.shape)
     cdef Py_ssize_t itemsize = loan.dtype.itemsize, size = itemsize, width = 1
     for width in <tuple>loan.shape:
         size *= width
@@ -84,7 +85,7 @@ def borrow_cells(dict dtypes, tensors, list shapes, dtype):
         weights = []
         for shape in <tuple>cell:
             weight = shape and borrow_tensor(dtypes, next(remaining))
-            if shape and (weight.shape != shape or weight.dtype != dtype):
+            if shape and (weight.shape != shape or weight.dtype is not dtype):
                 raise RuntimeError("the weights have changed their shapes or dtypes")
             weights.append(weight)
         cells.append(new_tuple(type(cell), weights))
