@@ -113,7 +113,7 @@ class Constants:
         has_axis = node.attribute("broadcast") and "axis" in node.attributes
         if node.opset < 7 and (has_axis or node.operator == "PRelu"):
             raise ValueError(f"node {node.name!r} must broadcast as opset 7 does: convert it")
-        inputs = [self._results.get(value) if value else None for value in node.inputs]
+        inputs: list[Any] = [self._results.get(v) if v else None for v in node.inputs]
         if node.operator == "CastLike":
             inputs[1] = np.zeros(0, self._dtype(node.given()[1]))
         work = work_to_evaluate(node, inputs, lambda: _result_shapes(node, inputs))

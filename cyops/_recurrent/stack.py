@@ -172,7 +172,7 @@ class Stack:
 
     def _new_output(self, x: Array, schedule: "Schedule") -> Array:
         """The kernels write no padding, which must be zero."""
-        shape = x.shape[:-1] + (self.width,)
+        shape = (*x.shape[:-1], self.width)
         return zeros(shape, self.dtype) if schedule.has_padding else empty(shape, self.dtype)
 
     def _new_tape(self, x: Array, schedule: "Schedule") -> Array:

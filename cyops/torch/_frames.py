@@ -38,5 +38,5 @@ def run_frame(options: tuple[Any, ...], x: Any, hx: Any, weights: list[Any]) -> 
         layers, kernels.Schedule(batch.layout), x=x, outputs=[y] * len(layers), h=h, c=c,
         trace=None, tape=None, threads=get_num_threads(),
     )  # fmt: skip
-    y, h = torch.from_numpy(y), torch.from_numpy(state[0])
-    return y, h if c is None else (h, torch.from_numpy(state[1]))
+    final = tuple(map(torch.from_numpy, state))
+    return torch.from_numpy(y), final[0] if c is None else final

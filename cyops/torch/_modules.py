@@ -10,13 +10,13 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ._frames import run_frame
 from ._operator import Call, is_training
-from ._private import weights_of
+from ._private import weight_names, weights_of
 from ._recurrence import RECURRENCE, Options
-from ._tensors import DTYPES, checked, is_dense, suits_kernels
+from ._tensors import checked, suits_kernels
 from ._tracing import Leaf, needs_standard_operators, run_standard
 
 
-def _converted_input(x: Any, dtype: torch.dtype) -> Tensor:
+def _checked_input(x: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(x, Tensor) and x.dtype != dtype:
         if not (x.is_floating_point() and torch.is_autocast_enabled("cpu")):
             raise ValueError(f"input must have the weights' dtype, {dtype}, got {x.dtype}")
@@ -37,11 +37,8 @@ def _checked_pair(hx: Any) -> list[Tensor]:
 
 def _run_with_dropout(call: Call, first_weight: int, rate: float) -> list[Tensor]:
     """A node for each layer, with PyTorch's own dropout between them."""
-    options, (x, *state), weights = (
-        call.options,
-        call.inputs[:first_weight],
-        call.inputs[first_weight:],
-    )
+    x, *state = call.inputs[:first_weight]
+    options, weights = call.options, call.inputs[first_weight:]
     directions, count = 2 if options.bidirectional else 1, len(weights) // options.layers
     cells = options.layers * directions
     for part in state:
@@ -94,20 +91,16 @@ class _OnKernels(Leaf, torch.nn.RNNBase):
     ) -> tuple[Any, Any]:
         if needs_standard_operators((sequences, hx, *weights)):
             return run_standard(self.mode.partition("_")[0], super().forward, sequences, hx)
-        if not is_dense(weights[0], DTYPES):
-            if not suits_kernels(weights[0]):
-                return super().forward(sequences, hx)
-            weights = [checked("each weight", weight) for weight in weights]
+        if not suits_kernels(weights[0]):
+            return super().forward(sequences, hx)
+        weights = [*map(checked, weight_names(self), weights)]
 
         packed = isinstance(sequences, PackedSequence)
-        x, dtype = sequences.data if packed else sequences, weights[0].dtype
-        data = [x if is_dense(x, (dtype,)) else _converted_input(x, dtype)]
+        data = [_checked_input(sequences.data if packed else sequences, weights[0].dtype)]
         if hx is not None:
             data += _checked_pair(hx) if self.mode == "LSTM" else [checked("hx", hx)]
         if is_training(data + weights) and not all([w.requires_grad for w in weights]):
-            data = [
-                part.clone() for part in data
-            ]  # beside frozen weights, torch.nn lets them change
+            data = [part.clone() for part in data]  # torch.nn lets these change meanwhile
         indices = [sequences.batch_sizes, sequences.unsorted_indices] if packed else []
         call = Call(data + weights, indices, Options(*options))
 

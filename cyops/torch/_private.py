@@ -41,6 +41,10 @@ def is_followed() -> bool:
     return _dispatch_keys() & ~_PLAIN_KEYS != 0  # all the others work by adding a key
 
 
+def weight_names(module: torch.nn.RNNBase) -> list[str]:
+    return module._flat_weights_names
+
+
 def weights_of(module: torch.nn.RNNBase) -> list[Any]:
     """In PyTorch's order. Each is read once, since a parametrisation computes it at every read."""
     own = module._parameters  # a tenth of the time of `getattr`

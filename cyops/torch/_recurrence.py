@@ -16,7 +16,7 @@ from .._recurrent.kinds import CellWeights
 from .._recurrent.spec import make_spec
 from .._recurrent.stack import Stack, tape_widths
 from ._operator import Call, Operator
-from ._tensors import as_array, as_tensor, borrow, borrow_cells, checked, copy, view
+from ._tensors import as_array, as_tensor, borrow, borrow_cells, copy, view
 
 
 class Options(NamedTuple):
@@ -53,7 +53,8 @@ class _Model:
         cells = [
             cell for cell in spec._replace(num_layers=layers.stop).cells() if cell[0] in layers
         ]
-        self.shapes = [CellWeights(**spec.cell_shapes(layer)) for layer, _ in cells]
+        shapes: list[Any] = [spec.cell_shapes(layer) for layer, _ in cells]
+        self.shapes = [CellWeights(**fields) for fields in shapes]
         self.named_shapes = {
             field + suffix: shape
             for layer, suffix in cells
@@ -69,7 +70,7 @@ class _Model:
             cells = borrow_cells(weights, self.shapes, dtype)
         except Exception:
             for (name, shape), weight in zip(self.named_shapes.items(), weights, strict=True):
-                _check(name, view(checked(name, weight)), shape, dtype)
+                _check(name, view(weight), shape, dtype)
             raise
         return Stack(self.formulas, cells, single_step=single_step)
 
@@ -102,7 +103,7 @@ class _Batch:
 
     def state(self, given: Sequence[Any], dtype: np.dtype) -> list[Array]:
         """h and c, or their gradients, as copies for the stack to update; zeros if not given."""
-        state = []
+        state: list[Array] = []
         for shape, tensor in zip_longest(self.state_shapes, given):
             part = np.zeros(shape, dtype) if tensor is None else copy(tensor)
             if part.shape != shape or part.dtype != dtype:

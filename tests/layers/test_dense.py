@@ -16,7 +16,7 @@ from support import (
 )
 
 import cyops
-from cyops._recurrent.spec import ACTIVATION_PARAMETERS
+from cyops._activations import ACTIVATION_PARAMETERS
 
 pytestmark = pytest.mark.kernels
 

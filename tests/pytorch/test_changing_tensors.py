@@ -20,7 +20,8 @@ from support.torch_models import (
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.rnn import PackedSequence
 
-from cyops._recurrent.stack import Stack
+from cyops._kernels import FLOAT64
+from cyops.torch._recurrence import RECURRENCE
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 frames_and_sequences = pytest.mark.parametrize("lengths", [[1, 1], [2, 3]])
@@ -120,17 +121,16 @@ def test_a_call_holds_the_weights_that_it_reads(monkeypatch, lengths, training):
     """Another thread may replace them while the kernels run, which release the GIL."""
     ours, theirs = modules("gru")
     x, h = random_input(ours, lengths=lengths)
-    method = "forward_with_tape" if training else "forward"
-    run, storages = getattr(Stack, method), []
+    run, storages = FLOAT64.run_forward, []
 
-    def replace_first(*arguments):
+    def replace_first(*arguments, **options):
         for weight in ours.parameters():
             storages.append(StorageWeakRef(weight.untyped_storage()))
             weight.data = weight.data.clone()
         assert not any(storage.expired() for storage in storages)
-        return run(*arguments)
+        return run(*arguments, **options)
 
-    monkeypatch.setattr(Stack, method, replace_first)
+    monkeypatch.setattr(FLOAT64, "run_forward", replace_first)
     with torch.set_grad_enabled(training):
         assert_match(ours(x, h), theirs(x, h))
     assert storages
@@ -160,17 +160,31 @@ def test_another_thread_may_replace_the_weights():
 def test_a_bias_that_changes_during_a_call_leaves_no_trace(monkeypatch, lengths):
     ours, theirs = modules("gru")
     x, h = random_input(ours, lengths=lengths)
-    pack = Stack.__init__
+    pack = FLOAT64.pack_layers
 
     def pack_another_bias(*arguments, **options):
         ours.bias_ih_l0.data.neg_()
-        pack(*arguments, **options)
+        layers = pack(*arguments, **options)
         ours.bias_ih_l0.data.neg_()
+        return layers
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Stack, "__init__", pack_another_bias)
+    with monkeypatch.context() as patch, torch.no_grad():
+        patch.setattr(FLOAT64, "pack_layers", pack_another_bias)
         assert not torch.allclose(ours(x, h)[0], theirs(x, h)[0])
-    assert_same_training(ours, theirs, x, h)
+    with torch.no_grad():
+        assert_match(ours(x, h), theirs(x, h))
+
+
+@every_form
+@pytest.mark.parametrize("name", ["lstm", "lstm-projected", "gru", "rnn"])
+def test_the_short_way_for_frames_has_the_bits_of_the_general_one(monkeypatch, name, form):
+    ours, _ = modules(name, batch_first=form != "time-first")
+    x, state = random_input(ours, form, [1, 1])
+    want = ours(x, state)
+    if form != "packed" and not ours.bidirectional:
+        monkeypatch.setattr(RECURRENCE, "run", None)
+    with torch.no_grad():
+        torch.testing.assert_close(ours(x, state), want, rtol=0, atol=0)
 
 
 @frames_and_sequences
