@@ -203,7 +203,7 @@ def test_linear_has_the_same_bits_on_any_threads(sizes, dtype):
 
 
 @pytest.mark.parametrize("weight_dtype", ["int8", "int16"])
-@pytest.mark.parametrize("sizes", [(1, 2100, 2001), (200, 301, 203), (6000, 100, 29)])
+@pytest.mark.parametrize("sizes", [(1, 2100, 2001), (800, 301, 203), (6000, 100, 29)])
 def test_a_quantised_linear_has_the_same_bits_on_any_threads(sizes, weight_dtype):
     linear = cyops.Linear(*sizes[1:], activation="elu", weight_dtype=weight_dtype, rng=0)
     x = noise(*sizes[:2])

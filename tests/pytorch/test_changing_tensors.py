@@ -181,7 +181,7 @@ def test_the_short_way_for_frames_has_the_bits_of_the_general_one(monkeypatch, n
     ours, _ = modules(name, batch_first=form != "time-first")
     x, state = random_input(ours, form, [1, 1])
     want = ours(x, state)
-    if form != "packed" and not ours.bidirectional:
+    if not isinstance(x, PackedSequence) and not ours.bidirectional:
         monkeypatch.setattr(RECURRENCE, "run", None)
     with torch.no_grad():
         torch.testing.assert_close(ours(x, state), want, rtol=0, atol=0)

@@ -8,6 +8,7 @@ cdef enum:
     WORK_PER_MEETING = 4000       # vector operations that pay for a barrier
     WORK_PER_STRIP = 16           # vector operations of the function after a product
     ROWS_PER_LOAD = 3             # loading a weight costs about as much as multiplying these
+    ROWS_PER_PACKING = 7          # and transposing it on the way, as these
     GROUP_ROWS = 8                # a group's rows at each step; twice as many for uncached weights
 
 cdef struct Workload:
@@ -44,7 +45,10 @@ cdef inline double work_per_row(const Cell* cell, int first_matrix) noexcept nog
 
 cdef inline double layer_work(const Cell* cell, const Batch* batch) noexcept nogil:
     """Vector operations for one direction."""
-    return work_per_row(cell, INPUT) * max(batch.rows, ROWS_PER_LOAD * batch.sequences[0].length)
+    cdef Py_ssize_t rows = max(batch.rows, ROWS_PER_LOAD * batch.sequences[0].length)
+    if cell.weights[INPUT].packed.format == UNPACKED_FORMAT:
+        rows += ROWS_PER_PACKING
+    return work_per_row(cell, INPUT) * rows
 
 
 cdef inline Workload workload_of(
