@@ -39,13 +39,9 @@ def random_weights(spec: LayerSpec, rng: Any) -> dict[str, Array]:
         raise MemoryError(f"cannot allocate {count} weights")
     bound = spec.fan_in**-0.5
     values = generator.uniform(-bound, bound, count)  # all at once, so that too many fail at once
-    weights = {}
-    for name, shape in spec.weight_shapes().items():
-        weights[name], values = (
-            values[: math.prod(shape)].reshape(shape),
-            values[math.prod(shape) :],
-        )
-    return weights
+    shapes = spec.weight_shapes()
+    parts = np.split(values, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1])
+    return {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
 
 def from_tensor(value: Any) -> Any:

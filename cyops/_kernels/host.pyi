@@ -29,10 +29,11 @@ def borrow_tensor(dtypes: dict[Any, np.dtype], tensor: Any) -> Any:
     """What the kernels take for a clean array. To Python it shows only `shape` and `dtype`."""
 
 def borrow_cells(
-    dtypes: dict[Any, np.dtype], tensors: Iterable[Any], shapes: list[Any], dtype: np.dtype
+    dtypes: dict[Any, np.dtype], tensors: Iterable[Any], shapes: dict[str, Any], dtype: np.dtype
 ) -> list[Any]:
-    """Tuples like those of `shapes`, with the next tensor, checked, for each that is not None."""
+    """The cells of `shapes`, by suffix, with the next tensor, checked, in place of each shape."""
 
+def check_tensor(name: str, numbers: Any, shape: tuple[int, ...], dtype: np.dtype) -> None: ...
 def instruction_sets() -> list[str]: ...
 def processor_count() -> int: ...
 def openmp_limit() -> int: ...

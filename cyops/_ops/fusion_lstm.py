@@ -54,14 +54,9 @@ def _prepare(
     h = initial_state("h0", arrays["h0"], layout, weight_h)
     c = initial_state("c0", arrays["c0"], layout, weight_h)
     bias, peepholes = bias[: 4 * units], bias[4 * units :]
-    weights = CellWeights(
-        weight_x.T,
-        weight_h.T,
-        bias,
-        np.zeros_like(bias),
-        None,
-        peepholes if peepholes.size else None,
-    )
+    weights = CellWeights(weight_x.T, weight_h.T, bias, np.zeros_like(bias))
+    if peepholes.size:
+        weights = weights._replace(weight_peephole=peepholes)
     return Stack([formula], [weights]), x, layout, h, c
 
 

@@ -119,11 +119,8 @@ class Spec(NamedTuple):
         if not self.weight_dtype:
             return {}
         dtypes = {
-            field + suffix: self.input_dtype
-            if (layer, field) == (0, "weight_ih")
-            else self.weight_dtype
-            for layer, suffix in self.cells()
-            for field, shape in self.cell_shapes(layer).items()
+            name: self.input_dtype if name.startswith("weight_ih_l0") else self.weight_dtype
+            for name, shape in self.weight_shapes().items()
             if len(shape) == 2
         }
         return {name: dtype for name, dtype in dtypes.items() if dtype in INTEGER_DTYPES}

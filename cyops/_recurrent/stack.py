@@ -72,42 +72,15 @@ class Stack:
 
         `slots` gives each sequence's row in the states, if not its own number.
         """
-        schedule = self._kernels.Schedule(layout, slots)
-        y = self._new_output(x, schedule)
-        outputs = [y] * len(self._layers)  # a one-way layer works in place
-        if len(self._directions) == 2 and len(outputs) > 1:
-            outputs[-2::-2] = [empty(y.shape, self.dtype)] * (len(outputs) // 2)
-        self._kernels.run_forward(
-            self._layers,
-            schedule,
-            x=x,
-            outputs=outputs,
-            h=h,
-            c=c,
-            trace=trace,
-            tape=None,
-            threads=get_num_threads(),
-        )
-        return y
+        return self._forward(x, self._kernels.Schedule(layout, slots), h, c, trace, tape=None)
 
     def forward_with_tape(
         self, x: Array, layout: Layout, h: Array, c: Array | None
     ) -> tuple[Array, Array]:
         """As `forward`, and the tape: one flat array, which may be copied or moved."""
         schedule = self._kernels.Schedule(layout)
-        y, tape = self._new_output(x, schedule), self._new_tape(x, schedule)
-        self._kernels.run_forward(
-            self._layers,
-            schedule,
-            x=x,
-            outputs=[*self._upper_inputs(x, tape), y],
-            h=h,
-            c=c,
-            trace=None,
-            tape=tape,
-            threads=get_num_threads(),
-        )
-        return y, tape
+        tape = self._new_tape(x, schedule)
+        return self._forward(x, schedule, h, c, trace=None, tape=tape), tape
 
     def elman_tape(self, inputs: list[Array], layout: Layout, h: Array, trace: Array) -> Array:
         """The tape of a finished call, from each layer's input, the initial h and the trace."""
@@ -170,10 +143,28 @@ class Stack:
                 grad_weights[:0] = map(_trimmed, padded, weights)
         return upstream, grad_weights
 
-    def _new_output(self, x: Array, schedule: "Schedule") -> Array:
-        """The kernels write no padding, which must be zero."""
-        shape = (*x.shape[:-1], self.width)
-        return zeros(shape, self.dtype) if schedule.has_padding else empty(shape, self.dtype)
+    def _forward(
+        self, x: Array, schedule: "Schedule", h: Array, c: Array | None, trace: Any, tape: Any
+    ) -> Array:
+        allocate = zeros if schedule.has_padding else empty  # the kernels write no padding
+        y = allocate((*x.shape[:-1], self.width), self.dtype)
+        outputs = [y] * len(self._layers)  # a one-way layer works in place
+        if tape is not None:
+            outputs[:-1] = self._upper_inputs(x, tape)
+        elif len(self._directions) == 2 and len(outputs) > 1:
+            outputs[-2::-2] = [empty(y.shape, self.dtype)] * (len(outputs) // 2)
+        self._kernels.run_forward(
+            self._layers,
+            schedule,
+            x=x,
+            outputs=outputs,
+            h=h,
+            c=c,
+            trace=trace,
+            tape=tape,
+            threads=get_num_threads(),
+        )
+        return y
 
     def _new_tape(self, x: Array, schedule: "Schedule") -> Array:
         rows, outputs = self.weights[0].weight_hh.shape

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._arrays import empty, zeros
-from .._checks import Array
+from .._checks import Array, clean
 from .._kernels import KERNELS
 from .._lod import Indices
 from .._threads import get_num_threads
 from ._operator import Call, Operator
 from ._ops import CTCOptions
 from ._private import ctc_backward, ctc_forward, is_exporting
-from ._tensors import as_array, as_tensor, checked, copy, is_dense, suits_kernels, view
+from ._tensors import as_tensor, checked, copy, is_dense, suits_kernels, view
 from ._tracing import Leaf, needs_standard_operators, run_standard
 
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -100,7 +100,7 @@ class _PaddedCTC(Operator):
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
         scores, batch = _checked(call)
-        sequences, saved = scores.shape[1], as_array(tape)
+        sequences, saved = scores.shape[1], clean("tape", view(tape), scores.dtype)
         grad = empty(scores.shape, scores.dtype)
         KERNELS[scores.dtype].padded_ctc_grad(
             scores,

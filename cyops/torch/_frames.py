@@ -1,4 +1,4 @@
-"""A short way for inference on one frame, which takes a third less time than the general one.
+"""A short way for inference on one frame, whose kernels may take less time than the general way.
 
 It keeps no tensor's memory or address. Anything unusual or wrong is left to the general way.
 """

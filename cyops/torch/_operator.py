@@ -148,11 +148,7 @@ class Operator(ABC):
 
 
 def is_training(inputs: Sequence[Tensor]) -> bool:
-    if torch.is_grad_enabled():
-        for x in inputs:
-            if x.requires_grad:
-                return True
-    return False
+    return torch.is_grad_enabled() and any([x.requires_grad for x in inputs])
 
 
 def _spread(gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:

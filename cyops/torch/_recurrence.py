@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._checks import Array, whole_numbers
+from .._checks import Array, clean, whole_numbers
+from .._kernels import host
 from .._lod import Layout, layout_of, plain_lengths
 from .._recurrent.kinds import CellWeights
 from .._recurrent.spec import make_spec
 from .._recurrent.stack import Stack, tape_widths
 from ._operator import Call, Operator
-from ._tensors import as_array, as_tensor, borrow, borrow_cells, copy, view
+from ._tensors import as_tensor, borrow, borrow_cells, copy, view
 
 
 class Options(NamedTuple):
@@ -50,28 +51,18 @@ class _Model:
             proj_size=options.proj_size,
         )
         layers = range(options.first_layer, options.first_layer + options.layers)
-        cells = [
-            cell for cell in spec._replace(num_layers=layers.stop).cells() if cell[0] in layers
-        ]
-        shapes: list[Any] = [spec.cell_shapes(layer) for layer, _ in cells]
-        self.shapes = [CellWeights(**fields) for fields in shapes]
-        self.named_shapes = {
-            field + suffix: shape
-            for layer, suffix in cells
-            for field, shape in spec.cell_shapes(layer).items()
+        self.shapes = {
+            suffix: CellWeights._make(map(spec.cell_shapes(layer).get, CellWeights._fields))
+            for layer, suffix in spec._replace(num_layers=layers.stop).cells()
+            if layer in layers
         }
+        self.features = spec.cell_shapes(layers.start)["weight_ih"][1]
         self.formulas, self.state_sizes = spec.formulas(), spec.state_sizes
         self.first_weight = 1 + len(self.state_sizes) * options.has_state  # among the inputs
 
     def stack(self, call: Call, dtype: np.dtype, single_step: bool) -> Stack:
         """On the weights as they are now. No later call reuses it, so it is never stale."""
-        weights = call.inputs[self.first_weight :]
-        try:
-            cells = borrow_cells(weights, self.shapes, dtype)
-        except Exception:
-            for (name, shape), weight in zip(self.named_shapes.items(), weights, strict=True):
-                _check(name, view(weight), shape, dtype)
-            raise
+        cells = borrow_cells(call.inputs[self.first_weight :], self.shapes, dtype)
         return Stack(self.formulas, cells, single_step=single_step)
 
 
@@ -84,7 +75,7 @@ class _Batch:
     def __init__(self, fields: tuple[Any, ...], shape: tuple[int, ...], *indices: Any) -> None:
         options = Options(*fields)
         self.model = model = _model_of(options)
-        features = model.shapes[0].weight_ih[1]
+        features = model.features
         if indices and len(shape) != 2:
             raise RuntimeError(f"packed input must be 2-D, got shape {shape}")
         if len(shape) not in (2, 3):
@@ -103,11 +94,10 @@ class _Batch:
 
     def state(self, given: Sequence[Any], dtype: np.dtype) -> list[Array]:
         """h and c, or their gradients, as copies for the stack to update; zeros if not given."""
-        state: list[Array] = []
-        for shape, tensor in zip_longest(self.state_shapes, given):
+        state, names = [], ("hx[0]", "hx[1]") if len(self.state_shapes) == 2 else ("hx",)
+        for name, shape, tensor in zip_longest(names, self.state_shapes, given):
             part = np.zeros(shape, dtype) if tensor is None else copy(tensor)
-            if part.shape != shape or part.dtype != dtype:
-                _check(f"hx[{len(state)}]" if len(given) == 2 else "hx", part, shape, dtype)
+            host.check_tensor(name, part, shape, dtype)
             state.append(part)
         return state
 
@@ -118,14 +108,6 @@ unpacked_batch = lru_cache(maxsize=64)(_Batch)
 def _x_and_batch(call: Call) -> tuple[Any, _Batch]:
     x, make = borrow(call.inputs[0]), _Batch if call.indices else unpacked_batch
     return x, make(call.options, x.shape, *call.indices)
-
-
-def _check(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    if array.shape != shape:
-        raise RuntimeError(f"{name} must have shape {shape}, got {array.shape}") from None
-    if array.dtype != dtype:
-        message = f"{name} must have the input's dtype, {dtype}, got {array.dtype}"
-        raise RuntimeError(message) from None
 
 
 def h_and_c(state: list[Array]) -> tuple[Array, Array | None]:
@@ -178,7 +160,7 @@ class _Recurrence(Operator):
         grad_x, cells = stack.backward(
             x,
             batch.layout,
-            as_array(tape),
+            clean("tape", view(tape), x.dtype),
             grad_y,
             *h_and_c(grad_state),
             need_x=needed[0],

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._checks import Array
 from .._kernels import host
 from .._lod import LoD
 from ._private import is_exporting
@@ -23,12 +22,6 @@ view = partial(host.view_tensor, _NUMPY_DTYPES)
 copy = partial(host.copy_tensor, _NUMPY_DTYPES)
 borrow = partial(host.borrow_tensor, _NUMPY_DTYPES)
 borrow_cells = partial(host.borrow_cells, _NUMPY_DTYPES)
-
-
-def as_array(tensor: Tensor) -> Array:
-    """One that the kernels can read."""
-    array = view(tensor)
-    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
 
 def is_dense(value: Any, dtypes: Container[torch.dtype]) -> bool:

@@ -79,14 +79,21 @@ def copy_tensor(dict dtypes, tensor):
     return array
 
 
-def borrow_cells(dict dtypes, tensors, list shapes, dtype):
+def borrow_cells(dict dtypes, tensors, dict shapes, dtype):
     remaining, cells = iter(tensors), []
-    for cell in shapes:
+    for suffix, cell in shapes.items():
         weights = []
         for shape in <tuple>cell:
             weight = shape and borrow_tensor(dtypes, next(remaining))
             if shape and (weight.shape != shape or weight.dtype is not dtype):
-                raise RuntimeError("the weights have changed their shapes or dtypes")
+                check_tensor(cell._fields[len(weights)] + suffix, weight, shape, dtype)
             weights.append(weight)
         cells.append(new_tuple(type(cell), weights))
     return cells
+
+
+cpdef check_tensor(name, numbers, shape, dtype):
+    if numbers.shape != shape:
+        raise RuntimeError(f"{name} must have shape {shape}, got {numbers.shape}")
+    if numbers.dtype != dtype:
+        raise RuntimeError(f"{name} must have the input's dtype, {dtype}, got {numbers.dtype}")
