@@ -21,7 +21,7 @@ def run_frame(options: tuple[Any, ...], x: Any, hx: Any, weights: list[Any]) -> 
     """The module's results, or None."""
     given = () if hx is None else hx if type(hx) is tuple and len(hx) == 2 else (hx,)
     inputs = [x, *given, *weights]
-    if not PLAIN_TENSORS.issuperset(map(type, inputs)) or is_training(inputs) or is_followed():
+    if {*map(type, inputs)}.difference(PLAIN_TENSORS) or is_training(inputs) or is_followed():
         return None
     try:
         x = borrow(x)

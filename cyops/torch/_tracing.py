@@ -15,7 +15,7 @@ from torch.fx.proxy import TraceError
 
 from ._private import is_followed
 
-PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def _has_stand_in(values: Iterable[Any]) -> bool:

@@ -56,7 +56,7 @@ def test_pytorchs_private_names_are_in_one_file():
     """Any other private attribute must be one that cyops itself defines, or a named tuple's."""
     source = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
     own = set(re.findall(r"(?:def |self\.|^ +(?=\w+ = ))(_\w+)", source, re.M))
-    own |= {"_asdict", "_fields", "_replace"}
+    own |= {"_asdict", "_fields", "_make", "_replace"}
     users = set()
     for path in (PACKAGE / "torch").glob("*.py"):
         if set(re.findall(r"(?<=[\w)\]]\.)_[A-Za-z]\w*", path.read_text())) - own:

@@ -3,6 +3,7 @@
 import io
 import pickle
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 
@@ -76,9 +77,10 @@ def refused(function, *arguments):
         function(*arguments)
 
 
+OLDEST_DYNAMO = torch.__version__ < "2.8"
 GRAPH_MAKERS = {
     "trace": torch.jit.trace,
-    "export": lambda model, inputs: torch.export.export(model, inputs).module(),
+    "export": lambda model, inputs: torch.export.export(model, inputs, strict=False).module(),
     "strict": lambda model, inputs: torch.export.export(model, inputs, strict=True).module(),
     "make_fx": lambda model, inputs: make_fx(model)(*inputs),
 }
@@ -115,15 +117,28 @@ def test_the_kernels_run_even_if_cyops_was_imported_in_a_mode():
         with torch.inference_mode(), torch.utils.flop_counter.FlopCounterMode(display=False):
             import cyops.torch
         gru, x = cyops.torch.GRU(2, 3), torch.ones(4, 2)
-        assert gru(x)[0].grad_fn.name() == "_NodeBackward"
+        assert type(gru(x)[0].grad_fn).__name__ == "_NodeBackward"
         with torch.utils.flop_counter.FlopCounterMode(display=False):
-            assert gru(x)[0].grad_fn.name() != "_NodeBackward"
+            assert type(gru(x)[0].grad_fn).__name__ != "_NodeBackward"
+    """)
+
+
+def test_the_kernels_run_whichever_dispatch_keys_are_the_default():
+    run_python("""
+        import torch
+        default = torch._C._dispatch_tls_local_include_set
+        one_more = torch._C.DispatchKeySet(torch._C.DispatchKey.Conjugate)
+        torch._C._dispatch_tls_local_include_set = lambda: default() | one_more
+        import cyops.torch
+        assert type(cyops.torch.GRU(2, 3)(torch.ones(4, 2))[0].grad_fn).__name__ == "_NodeBackward"
     """)
 
 
 @every_call
 @pytest.mark.parametrize("how", GRAPH_MAKERS)
 def test_graphs_hold_standard_operators_and_follow_their_inputs(name, how):
+    if OLDEST_DYNAMO and how == "strict" and not name.startswith("row_conv"):
+        pytest.skip("it cannot export a subclass of torch.nn.RNNBase, a LoD or an exception")
     model, inputs = Model(name), example(4, 2)
     if name == "CTCLoss" and how in ("export", "strict"):  # PyTorch's has no fake kernel
         with pytest.raises(RuntimeError, match=r"cyops\.torch\.CTCLoss cannot be exported"):
@@ -259,7 +274,7 @@ def compiled():
     """Compiles with no graph break allowed."""
     torch.compiler.reset()
     with torch._dynamo.config.patch(allow_rnn=True):
-        yield lambda f, **options: torch.compile(f, fullgraph=True, backend="aot_eager", **options)
+        yield partial(torch.compile, fullgraph=True, backend="aot_eager")
 
 
 def assert_same_bits(got, want):
@@ -289,6 +304,8 @@ def test_compiled_modules_keep_their_tape(compiled, monkeypatch, name, form, opt
     ours, _ = modules(name, **options)
     x, state = random_input(ours, form)
     want = both_passes(ours, x, state)
+    if OLDEST_DYNAMO and name != "rnn":  # named tuples break its graph
+        compiled = partial(compiled, fullgraph=False)
     tapes, record = [], Stack.forward_with_tape
     monkeypatch.setattr(Stack, "forward_with_tape", lambda *a: tapes.append(1) or record(*a))
     assert_same_bits(both_passes(ours, x, state, call=compiled(ours)), want)
