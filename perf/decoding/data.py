@@ -70,7 +70,7 @@ def synthetic(rng: np.random.Generator) -> Speech:
 def main() -> None:
     argparse.ArgumentParser("python -m perf.decoding.data", description=__doc__).parse_args()
     if not (SPHINX.exists() and NOVELS.exists()):
-        raise SystemExit(f"unpack the packages into {FOLDER} first: see docs/ctc.md")
+        raise SystemExit(f"unpack the packages into {FOLDER} first: see docs/performance.md")
     write_arpa(SPHINX / "model/en-us/en-us.lm.bin", MODEL)
     model = example("transcribe").Wav2Vec2()
     for speech in (recorded, synthetic):
