@@ -30,7 +30,7 @@ cdef Weights describe_weights(matrix, Py_ssize_t units, tuple gate_order):
     rows, weights.depth = matrix.shape
     assert weights.gates <= 4
     if isinstance(matrix, tuple):
-        assert REAL_BITS == 32 and view_of(matrix.scales).bytes == rows * sizeof(float)
+        assert REAL_BITS == 32 and view_of(matrix.scales).bytes == 4 * rows
         weights.packed.format = BYTE_FORMAT if matrix.values.itemsize == 1 else SHORT_FORMAT
         weights.source = <real*>view_of(matrix.values).data
         weights.scales = <float*>view_of(matrix.scales).data
