@@ -110,10 +110,6 @@ class LoD:
 LoDLike: TypeAlias = LoD | ArrayLike | None
 
 
-def as_lod(lod: LoD | ArrayLike, name: str = "lod") -> LoD:
-    return lod if isinstance(lod, LoD) else LoD.__new__(LoD)._set(name, lod)
-
-
 @lru_cache(maxsize=16)
 def _single_sequence(rows: int) -> LoD:
     return LoD([rows])
@@ -136,7 +132,7 @@ def ragged_lod(lod: LoDLike, rows: int, name: str = "lod", data: str = "x") -> L
     """The argument `name`, checked against the `rows` of the argument `data`."""
     if lod is None:
         return _single_sequence(rows)
-    lod = as_lod(lod, name)
+    lod = lod if isinstance(lod, LoD) else LoD.__new__(LoD)._set(name, lod)
     if lod._rows != rows:
         message = f"{name} must sum to the {rows} rows of {data}, got a sum of {lod._rows}"
         if len(lod) and lod.lengths[0] == 0 and lod.lengths[-1] == rows:

@@ -46,7 +46,7 @@ def random_weights(spec: LayerSpec, rng: Any) -> dict[str, Array]:
 
 def from_tensor(value: Any) -> Any:
     """A tensor, on any device and even if it needs gradients, as one that NumPy converts."""
-    if not hasattr(value, "detach"):
+    if not (hasattr(value, "detach") and hasattr(value, "cpu")):
         return value
     value = value.detach().cpu()
     return value.float() if str(value.dtype) == "torch.bfloat16" else value

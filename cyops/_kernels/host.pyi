@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ def borrow_tensor(dtypes: dict[Any, np.dtype], tensor: Any) -> Any:
     """What the kernels take for a clean array. To Python it shows only `shape` and `dtype`."""
 
 def borrow_cells(
-    dtypes: dict[Any, np.dtype], tensors: Iterable[Any], shapes: dict[str, Any], dtype: np.dtype
+    dtypes: dict[Any, np.dtype], tensors: Sequence[Any], shapes: dict[str, Any], dtype: np.dtype
 ) -> list[Any]:
     """The cells of `shapes`, by suffix, with the next tensor, checked, in place of each shape."""
 

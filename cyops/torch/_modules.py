@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ._frames import run_frame
 from ._operator import Call, is_training
-from ._private import weight_names, weights_of
+from ._private import stored_weights
 from ._recurrence import RECURRENCE, Options
 from ._tensors import checked, suits_kernels
 from ._tracing import Leaf, needs_standard_operators, run_standard
@@ -67,33 +67,37 @@ def _drops_out(module: torch.nn.RNNBase) -> bool:
 def _options(module: torch.nn.RNNBase, hx: Any) -> tuple[Any, ...]:
     """The fields of `Options`."""
     return (
-        module.mode, module.input_size, module.hidden_size, module.proj_size, bool(module.bias),
-        bool(module.bidirectional), bool(module.batch_first), hx is not None, module.num_layers,
+        module.mode, int(module.input_size), int(module.hidden_size), int(module.proj_size),
+        bool(module.bias), bool(module.bidirectional), bool(module.batch_first), hx is not None,
+        int(module.num_layers),
     )  # fmt: skip
 
 
 class _OnKernels(Leaf, torch.nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         if torch.compiler.is_dynamo_compiling():
-            return self._forward(input, hx, weights_of(self), _options(self, hx))
+            return self._forward(input, hx, stored_weights(self), _options(self, hx))
         return self._forward_eagerly(input, hx)
 
     # Dynamo gives up on recurrent modules unless allow_rnn is set, but would go on to compile
     # each function that they call.
     @torch.compiler.disable
     def _forward_eagerly(self, sequences: Any, hx: Any) -> tuple[Any, Any]:
-        weights, options = weights_of(self), _options(self, hx)
-        results = not _drops_out(self) and run_frame(options, sequences, hx, weights)
-        return results or self._forward(sequences, hx, weights, options)
+        stored, options = stored_weights(self), _options(self, hx)
+        results = not _drops_out(self) and run_frame(options, sequences, hx, [*stored.values()])
+        return results or self._forward(sequences, hx, stored, options)
 
-    def _forward(
-        self, sequences: Any, hx: Any, weights: list[Any], options: Any
-    ) -> tuple[Any, Any]:
+    def _forward(self, sequences: Any, hx: Any, stored: Any, options: Any) -> tuple[Any, Any]:
+        weights = [*stored.values()]
+        # Computing a weight may draw random numbers, so it is left to PyTorch if the call is.
+        if any([w is None for w in weights]) and not needs_standard_operators((sequences, hx)):
+            stays = all([suits_kernels(w) for w in [*self.parameters()][:1]])
+            weights = [getattr(self, name) for name in stored] if stays else weights
         if needs_standard_operators((sequences, hx, *weights)):
             return run_standard(self.mode.partition("_")[0], super().forward, sequences, hx)
         if not suits_kernels(weights[0]):
             return super().forward(sequences, hx)
-        weights = [*map(checked, weight_names(self), weights)]
+        weights = [*map(checked, stored, weights)]
 
         packed = isinstance(sequences, PackedSequence)
         data = [_checked_input(sequences.data if packed else sequences, weights[0].dtype)]

@@ -1,6 +1,6 @@
 """All that cyops needs of PyTorch's private names, in forms that work from PyTorch 2.7 on."""
 
-from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 from typing import Any
 
 import torch
@@ -16,8 +16,9 @@ def _dispatch_keys() -> int:
     return torch._C._dispatch_tls_local_include_set().raw_repr()
 
 
-with ThreadPoolExecutor(1) as _new_thread:  # which is in no mode, even if this import is
-    _PLAIN_KEYS = _new_thread.submit(_dispatch_keys).result()
+_plain_keys: list[int] = []  # those of a new thread, which is in no mode even if this import is
+(_new_thread := Thread(target=lambda: _plain_keys.append(_dispatch_keys()))).start()
+_new_thread.join()
 
 
 @torch.compiler.assume_constant_result
@@ -38,14 +39,9 @@ def is_followed() -> bool:
         return True
     if torch.compiler.is_dynamo_compiling():
         return is_exporting() or torch._C._are_functorch_transforms_active()
-    return _dispatch_keys() & ~_PLAIN_KEYS != 0  # all the others work by adding a key
+    return _dispatch_keys() & ~_plain_keys[0] != 0  # all the others work by adding a key
 
 
-def weight_names(module: torch.nn.RNNBase) -> list[str]:
-    return module._flat_weights_names
-
-
-def weights_of(module: torch.nn.RNNBase) -> list[Any]:
-    """In PyTorch's order. Each is read once, since a parametrisation computes it at every read."""
-    own = module._parameters  # a tenth of the time of `getattr`
-    return [own[n] if n in own else getattr(module, n) for n in module._flat_weights_names]
+def stored_weights(module: torch.nn.RNNBase) -> dict[str, Any]:
+    """In PyTorch's order, with None for each that is computed, as by a parametrisation."""
+    return {name: module._parameters.get(name) for name in module._flat_weights_names}

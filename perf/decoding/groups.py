@@ -160,7 +160,7 @@ def main() -> None:
     parser.add_argument("--speech", type=Path, default=FOLDER, help="a folder of other outputs")
     options = parser.parse_args()
     if not (MODEL.exists() and (options.speech / "synthetic.npz").exists()):
-        parser.error("make the data first, with python -m perf.decoding.data: see docs/performance.md")
+        parser.error("run python -m perf.decoding.data first: see docs/performance.md")
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # virtual cores may differ in speed
     cyops.set_num_threads(1)
     for name in options.groups:

@@ -1,5 +1,6 @@
 """Dicts of layers and arrays, and dense layers, in files of format version 2."""
 
+import io
 import json
 import os
 import zipfile
@@ -129,6 +130,7 @@ def test_tensors_as_users_hold_them(path):
         ({"\ud83d\ude00": 1, "😀": 2}, ValueError, "names must not hold a pair of surrogates"),
         ({"a": {"b": 1.0}}, TypeError, r"model\['a'\] must be a cyops layer or an array.*got dict"),
         ({"a": None}, TypeError, "got NoneType"),
+        ({"a": io.TextIOWrapper(io.BytesIO())}, TypeError, "got TextIOWrapper"),
         ({"a": [cyops.Linear(1, 1)]}, TypeError, "got list of dtype object"),
         ({"a": np.zeros(1, "M8[s]")}, TypeError, "datetime64"),
         ({"a": [[1], [2, 3]]}, ValueError, r"model\['a'\] must be a rectangular array"),

@@ -209,3 +209,40 @@ def test_a_packed_batch_must_match_its_rows_and_its_state():
     for sizes, message in [([2, 2], "sum to the 5 rows"), ([3, 2], "hx must have shape")]:
         with pytest.raises(RuntimeError, match=message):
             ours(PackedSequence(x.data, torch.tensor(sizes)), h)
+
+
+@frames_and_sequences
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("bidirectional", True), ("bias", False), *(("num_layers", n) for n in (0, 1, 3))],
+)
+def test_options_that_no_longer_match_the_weights_are_refused(lengths, name, value):
+    ours, _ = modules("gru", 19, 19)
+    x, _ = random_input(ours, lengths=lengths)
+    setattr(ours, name, value)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="must match the weights"):
+        ours(x)
+
+
+def test_zero_gradients_that_autograd_does_not_store():
+    pair = modules("gru")
+    x, _ = random_input(pair[0])
+
+    def penalised(module):
+        (slope,) = torch.autograd.grad(module(x)[0].abs().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum() + module(x)[0].sgn().sum(), x)
+
+    assert_match(*map(penalised, pair))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_call_that_pytorch_takes_over_draws_its_random_numbers(dtype):
+    x, results = torch.randn(3, 2, 5, dtype=dtype), []
+    for module in modules("gru", dtype=dtype):
+        torch.nn.utils.parametrize.register_parametrization(
+            module, "weight_ih_l0", torch.nn.Dropout()
+        )
+        torch.manual_seed(0)
+        call = torch.func.grad(lambda x, module=module: module(x)[0].sum())
+        results.append(call(x) if dtype == torch.float32 else module(x)[0])
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -9,6 +9,7 @@ import pytest
 
 pytest.importorskip("torch")
 
+import numpy as np
 import torch
 from support import run_python
 from support.torch_models import (
@@ -312,6 +313,23 @@ def test_compiled_modules_keep_their_tape(compiled, monkeypatch, name, form, opt
     assert len(tapes) == (2 if options else 1)
     with torch.no_grad():
         assert_same_bits(compiled(ours.eval())(x), ours(x))
+
+
+def test_sizes_may_be_numpy_integers(compiled):
+    lstm, x = cyops.torch.LSTM(3, 4, np.int64(2), proj_size=np.int64(2)), torch.randn(5, 2, 3)
+    assert_same_bits(compiled(lstm, fullgraph=False)(x), lstm(x))
+
+
+def test_the_import_works_after_the_main_thread_has_ended():
+    printed = run_python("""
+        import threading, torch._dynamo
+        def late():
+            threading.main_thread().join()
+            import cyops.torch
+            print("imported")
+        threading.Thread(target=late).start()
+    """)
+    assert "imported" in printed.stdout
 
 
 def test_a_transform_inside_a_compiled_graph(compiled):

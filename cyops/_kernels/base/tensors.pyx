@@ -29,7 +29,8 @@ cdef Loan whole_storage(dict dtypes, tensor):
     if loan.dtype is None or not tensor.is_cpu:
         raise TypeError(f"cannot read a tensor of {tensor.dtype} on the device {tensor.device}")
     loan.storage = tensor.untyped_storage()
-    loan.data = <char*><uintptr_t>loan.storage.data_ptr()
+    if tensor.data_ptr():  # a storage without memory may refuse to give its address
+        loan.data = <char*><uintptr_t>loan.storage.data_ptr()
     loan.size = loan.storage.nbytes()
     return loan
 
@@ -80,6 +81,8 @@ def copy_tensor(dict dtypes, tensor):
 
 
 def borrow_cells(dict dtypes, tensors, dict shapes, dtype):
+    if len(tensors) != sum([len(cell) - (<tuple>cell).count(None) for cell in shapes.values()]):
+        raise RuntimeError("num_layers, bidirectional, bias and proj_size must match the weights")
     remaining, cells = iter(tensors), []
     for suffix, cell in shapes.items():
         weights = []

@@ -46,7 +46,7 @@ cdef inline double work_per_row(const Cell* cell, int first_matrix) noexcept nog
 cdef inline double layer_work(const Cell* cell, const Batch* batch) noexcept nogil:
     """Vector operations for one direction."""
     cdef Py_ssize_t rows = max(batch.rows, ROWS_PER_LOAD * batch.sequences[0].length)
-    if cell.weights[INPUT].packed.format == UNPACKED_FORMAT:
+    if panel_width(&cell.weights[INPUT].packed):  # the weights are not packed yet
         rows += ROWS_PER_PACKING
     return work_per_row(cell, INPUT) * rows
 
