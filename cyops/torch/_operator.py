@@ -162,11 +162,11 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: tuple[Operator, Call], *sources: Tensor) -> Any:
         operator, (_, indices, options) = job
-        # A saved tensor follows `x.data = ...`. An alias keeps the numbers that were used.
-        inputs = [x.detach() for x in sources]
+        # A saved leaf follows `x.data = ...`. An alias keeps the numbers that were used.
+        inputs = [x.detach() if x.is_leaf else x for x in sources]
         *results, tape = operator.outputs(Call(inputs, indices, options), True)
         ctx.job = operator, indices, options, (_form(tape), _form(inputs[0]))
-        ctx.save_for_backward(tape, *sources, *inputs)
+        ctx.save_for_backward(tape, *inputs)
         ctx.set_materialize_grads(len(results) == 1)
         return tuple(results)
 
@@ -175,11 +175,13 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         tape, *saved = ctx.saved_tensors  # raises if one was freed or edited in place
         (operator, indices, options, forms), needed = ctx.job, ctx.needs_input_grad[1:]
-        sources, call = saved[: len(needed)], Call(saved[len(needed) :], indices, options)
-        if (_form(tape), _form(call.inputs[0])) != forms:  # on which the kernels rely
+        if (_form(tape), _form(saved[0])) != forms:  # on which the kernels rely
             raise RuntimeError("a saved-tensor hook must not change a tensor's shape or dtype")
+        call = Call(saved, indices, options)
         # In a backward pass, gradients are enabled only by create_graph=True.
         if torch.is_grad_enabled() or needs_standard_operators(upstream):
+            edges = zip(ctx.next_functions, saved, strict=True)  # a leaf's node holds it
+            sources = [getattr(node, "variable", x) for (node, _), x in edges]
             gradients = operator.standard_gradients(call, sources, upstream, needed)
         else:
             gradients = operator.gradients(call, tape, upstream, needed)

@@ -2,9 +2,6 @@
 #
 # A call on one frame reads six tensors or more. In Python, that would take half of its time.
 
-cdef object numpy_zeros = np.zeros
-cdef object new_tuple = tuple.__new__
-
 
 @cython.final
 cdef class Loan:
@@ -29,8 +26,10 @@ cdef Loan whole_storage(dict dtypes, tensor):
     if loan.dtype is None or not tensor.is_cpu:
         raise TypeError(f"cannot read a tensor of {tensor.dtype} on the device {tensor.device}")
     loan.storage = tensor.untyped_storage()
-    if tensor.data_ptr():  # a storage without memory may refuse to give its address
+    try:
         loan.data = <char*><uintptr_t>loan.storage.data_ptr()
+    except RuntimeError:  # a storage without memory may refuse to give its address
+        assert tensor.data_ptr() == 0
     loan.size = loan.storage.nbytes()
     return loan
 
@@ -40,7 +39,7 @@ def view_tensor(dict dtypes, tensor):
     shape, dtype = tensor.shape, loan.dtype
     cdef bint is_unstored = loan.data == NULL and loan.size > 0  # as some zeros of autograd's are
     if is_unstored or 0 in shape:
-        return numpy_zeros(shape, dtype)
+        return np.zeros(shape, dtype)
     strides = None if tensor.is_contiguous() else [n * dtype.itemsize for n in tensor.stride()]
     try:
         if loan.size == 0:  # which NumPy would take for a size that it need not check
@@ -91,7 +90,7 @@ def borrow_cells(dict dtypes, tensors, dict shapes, dtype):
             if shape and (weight.shape != shape or weight.dtype is not dtype):
                 check_tensor(cell._fields[len(weights)] + suffix, weight, shape, dtype)
             weights.append(weight)
-        cells.append(new_tuple(type(cell), weights))
+        cells.append(cell._make(weights))
     return cells
 
 
