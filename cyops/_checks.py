@@ -50,7 +50,8 @@ def any_array(name: str, value: Any) -> Array:
     try:
         array = np.asarray(value)
     except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array: {error}") from error
+        advice = "cyops.pack joins sequences of unequal length"
+        raise ValueError(f"{name} must be a rectangular array ({advice}): {error}") from error
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{name} must convert to a NumPy array: {error}") from error
     _warn_of_mask(name, value, array.ndim)

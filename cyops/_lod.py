@@ -13,6 +13,7 @@ from ._kernels import host
 Indices = NDArray[np.int64]
 plain_lengths = host.plain_lengths
 _new_tuple = tuple.__new__
+_MASK_HINT = "; for a mask of (batch, steps), pass x[mask] with the lengths mask.sum(1)"
 
 
 class Layout(NamedTuple):
@@ -37,8 +38,10 @@ def _one_level(name: str, value: ArrayLike) -> Indices:
         array = any_array(name, value)
         axes, several_levels = array.ndim, array.shape[:-1] not in ((), (1,))
     if several_levels:
-        hint = "; pass a state by its name" if axes > 2 else ""
+        hint = "; pass a state by its name" if axes > 2 else _MASK_HINT
         raise ValueError(f"{name} must have one level, like [2, 3] or [[2, 3]], got several{hint}")
+    if any_array(name, value).dtype == bool:
+        raise TypeError(f"{name} must hold integers, got booleans{_MASK_HINT}")
     numbers = whole_numbers(name, value)
     if numbers.ndim == 0:
         raise TypeError(f"{name} must be a sequence, like [2, 3], got the single number {numbers}")

@@ -19,7 +19,7 @@ def _with_rows(name: str, value: ArrayLike) -> Array:
     return array
 
 
-def _occupied(lengths: Indices, steps: int) -> Array:
+def occupied(lengths: Indices, steps: int) -> Array:
     """(batch, steps), true outside the padding."""
     return np.arange(steps) < lengths[:, None]
 
@@ -95,7 +95,7 @@ def pad(x: ArrayLike, lod: LoDLike, *, batch_first: bool = False, value: Any = 0
     steps = int(lengths.max(initial=0))
     leading = (len(lengths), steps) if batch_first else (steps, len(lengths))
     padded = np.full(leading + x.shape[1:], _filler(value, x), x.dtype)
-    (padded if batch_first else padded.swapaxes(0, 1))[_occupied(lengths, steps)] = x
+    (padded if batch_first else padded.swapaxes(0, 1))[occupied(lengths, steps)] = x
     return padded
 
 
@@ -107,4 +107,4 @@ def unpad(padded: ArrayLike, lod: LoDLike, *, batch_first: bool = False) -> Arra
     batch_first = flag("batch_first", batch_first)
     by_sequence = padded if batch_first else padded.swapaxes(0, 1)
     batch, steps = by_sequence.shape[:2]
-    return by_sequence[_occupied(padded_layout(steps, batch, lod, batch_first).lengths, steps)]
+    return by_sequence[occupied(padded_layout(steps, batch, lod, batch_first).lengths, steps)]

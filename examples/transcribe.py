@@ -2,14 +2,14 @@
 
     pip install matplotlib safetensors torch transformers
     python examples/transcribe.py talk.wav --lm english.arpa --hotwords Dashwood "ill disposed"
+    python examples/transcribe.py talk.wav --text "he was not an ill disposed young man"
 
 The model is Meta's facebook/wav2vec2-base-960h, under the Apache 2.0 licence; the first run
 downloads its 380 MB. It writes English in capitals, and so must the language model. It hears the
 whole file at once, so give it no more than a few minutes.
 """
 
-import argparse
-from typing import Any
+from argparse import ArgumentParser, RawTextHelpFormatter
 
 import numpy as np
 from find_speech import RATE, read_wav
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 import cyops
 
-Array = NDArray[Any]
+Array = NDArray[np.float32]
 
 MODEL = "facebook/wav2vec2-base-960h"
 ROW_SECONDS = 0.02
@@ -32,9 +32,7 @@ class Wav2Vec2:
 
         self.processor = AutoProcessor.from_pretrained(MODEL)
         self.model = AutoModelForCTC.from_pretrained(MODEL).requires_grad_(False)
-        classes = self.processor.tokenizer.get_vocab()
-        names = sorted(classes, key=classes.get)
-        self.tokens = ["" if name.startswith("<") else name for name in names]  # <pad> is the blank
+        self.vocab = self.processor.tokenizer.get_vocab()
 
     def __call__(self, audio: Array) -> Array:
         """The logits, (rows, classes)."""
@@ -53,9 +51,7 @@ def plot(audio: Array, words: list[cyops.CTCWord]) -> Figure:
     for axes, first in zip(lines, firsts, strict=True):
         part, left = audio[first : first + LINE_SECONDS * RATE], first / RATE
         right = left + min(LINE_SECONDS, len(audio) / RATE)
-        starts = np.arange(0, len(part), 32)
-        lows, highs = np.minimum.reduceat(part, starts), np.maximum.reduceat(part, starts)
-        axes.fill_between(left + starts / RATE, lows, highs, color="0.25", linewidth=0.5)
+        axes.plot(left + np.arange(len(part)) / RATE, part, color="0.25", linewidth=0.3)
         axes.set(xlim=(left, right), ylim=(-1.1 * height, 2.4 * height), yticks=[])
         for index, word in enumerate(words):
             start, stop = word.start * ROW_SECONDS, word.stop * ROW_SECONDS
@@ -68,26 +64,23 @@ def plot(audio: Array, words: list[cyops.CTCWord]) -> Figure:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter)
     parser.add_argument("wav", help="a PCM WAV file at 16 kHz")
+    parser.add_argument("--text", help="a transcript without punctuation, to find its words' times")
     parser.add_argument("--lm", help="a language model's ARPA file")
     parser.add_argument("--hotwords", nargs="+", default=[], help="words or phrases to favour")
     parser.add_argument("--plot", default="words.png", help="the picture to write (words.png)")
     arguments = parser.parse_args()
     try:
-        audio = read_wav(arguments.wav)
+        audio, model = read_wav(arguments.wav), Wav2Vec2()
         lm = cyops.NGramModel(arguments.lm) if arguments.lm else None
-        model = Wav2Vec2()
-        decoder = cyops.CTCDecoder(
-            model.tokens, word_delimiter="|", lm=lm, hotwords=arguments.hotwords
-        )
-        best = decoder(model(audio))[0][0]
+        decoder = cyops.CTCDecoder.from_vocab(model.vocab, lm=lm, hotwords=arguments.hotwords)
+        logits, text = model(audio), arguments.text
+        best = decoder.align(logits, None, [text])[0] if text else decoder(logits)[0][0]
         print(best.text or "no words")
-        for text, start, stop, confidence in best.words:
+        for word, start, stop, confidence in best.words:
             times = f"{start * ROW_SECONDS:6.2f} to {stop * ROW_SECONDS:6.2f} s"
-            print(f"{times}  {confidence:4.0%}  {text}")
+            print(f"{times}  {confidence:4.0%}  {word}")
         plot(audio, best.words).savefig(arguments.plot)
     except (OSError, ValueError) as error:
         parser.error(str(error))

@@ -1,20 +1,22 @@
 """The outline of an ARPA file: its header and sections. The kernel reads the n-grams."""
 
-import gzip
+import os
 import re
-import zlib
+from importlib import import_module
 from typing import TextIO
 
-from .._kernels.beam_search import MAX_LINE_BYTES, MAX_ORDER, ArpaReader, Ngrams
+from .._kernels.beam_search import MAX_IDLE_LINES, MAX_LINE_BYTES, MAX_ORDER, ArpaReader, Ngrams
 
 MAX_NGRAMS = 10**9
-MAX_TITLE_LINES = 10_000
+_OPENERS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}  # modules, which a Python may lack
 _CHUNK = 1 << 18  # characters
 _COUNT = re.compile(r"ngram\s+([0-9]{1,30})\s*=\s*([0-9]{1,30})")
 _ADVICE: dict[str | tuple[str, ...], str] = {  # by how a file starts
     "mmap lm ": "this is a KenLM binary file; use the ARPA file that it was built from",
     "Trie Language Model": "this is a Sphinx binary file; use the model's ARPA file",
     "\x1f\udc8b": "this is gzipped; its name must end in .gz, and it be compressed only once",
+    "BZh": "this is compressed by bzip2; its name must end in .bz2",
+    "\udcfd7zXZ": "this is compressed by xz; its name must end in .xz",
     ("\udcff\udcfe", "\udcfe\udcff"): "this is in UTF-16; convert it to UTF-8",
 }
 
@@ -49,14 +51,20 @@ class _Parser:
         return self.text[start : self.position].decode(errors="replace").strip().lower()
 
     def next_filled_line(self) -> str | None:
-        while (line := self.next_line()) == "":
-            pass
-        return line
+        for _ in range(MAX_IDLE_LINES + 1):
+            if (line := self.next_line()) != "":
+                return line
+        raise ValueError(f"at most {MAX_IDLE_LINES} lines in a row may be empty")
 
     def header(self) -> tuple[list[int], str | None]:
         """The count of each order, and the line after them."""
         while (line := self.next_line()) != "\\data\\":
-            if line is None or self.reader.line > MAX_TITLE_LINES:
+            if line and line.split()[0] in ("iarpa", "qarpa"):
+                raise ValueError(
+                    "this is IRSTLM's own format, whose numbers mean something else; "
+                    "convert it with compile-lm --text=yes"
+                )
+            if line is None or self.reader.line > MAX_IDLE_LINES:
                 raise ValueError("found no line \\data\\ so far, so this is not an ARPA file")
         counts: list[int] = []
         while match := _COUNT.fullmatch((line := self.next_filled_line()) or ""):
@@ -95,7 +103,7 @@ class _Parser:
                 )
         if line != "\\end\\":
             raise _unexpected("\\end\\", line)
-        if (line := self.next_filled_line()) is not None:  # reading on also checks gzip's CRC
+        if (line := self.next_filled_line()) is not None:  # reading on also checks a CRC
             raise _unexpected("nothing after \\end\\", line)
         return Ngrams(*reader.parts())
 
@@ -106,13 +114,16 @@ def _unexpected(expected: str, line: str | None) -> ValueError:
 
 
 def read_arpa(path: str) -> Ngrams:
-    opener = gzip.open if path.lower().endswith(".gz") else open
+    module = _OPENERS.get(os.path.splitext(path)[1].lower(), "io")
+    opener = import_module(module).open
     with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
         parser = _Parser(file)
         try:
             return parser.model()
         except ValueError as error:
             raise ValueError(f"{path}, line {max(1, parser.reader.line)}: {error}") from None
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        except Exception as error:  # each decompressor has its own types, and none an errno
+            if module == "io" or isinstance(error, MemoryError) or getattr(error, "errno", None):
+                raise
             line = parser.reader.line + 1
-            raise ValueError(f"{path}, line {line} or later: bad gzip data: {error}") from None
+            raise ValueError(f"{path}, line {line} or later: bad {module} data: {error}") from None

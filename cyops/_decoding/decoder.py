@@ -1,21 +1,24 @@
 """The beam decoder of CTC outputs, its streams and its results."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._checks import Array, clean, compute_dtype, integer, number, warn
-from .._lod import Indices, LoDLike, ragged_lod
-from .._ops.ctc import checked_blank, row_normalisers
+from .._checks import Array, integer, number, real_array
+from .._lod import Indices, LoD, LoDLike
+from .._ops.ctc import row_normalisers
+from .._ops.ctc_arguments import checked_blank, ragged_logits
 from .._stream import Stream
 from .._threads import get_num_threads
-from .hotwords import automaton
+from .hotwords import HotSpeller, automaton
 from .ngram_model import NGramModel
-from .spelling import Speller, checked_tokens, strings
+from .spelling import WORD_BREAK, encoded, split_tokens, strings, warn_if_unsuited
+from .transcripts import Transcriber
+from .vocabulary import checked_tokens, read_vocab, warn_if_misread
 
 if TYPE_CHECKING:
     from .._kernels.beam_search import Beam
@@ -71,12 +74,14 @@ class CTCDecoder:
     A text's score is the logarithm of the sum of its paths' probabilities. With an `lm` it adds
     `lm_weight * lm.score(words)`, `word_bonus` for each word, and `-unknown_penalty` for each
     letter of a word outside the model. Each time that one of `hotwords`, a word or a phrase,
-    occurs, it adds `hotword_weight` for each of its words.
+    occurs, it adds `hotword_weight` for each of its words. Punctuation bounds a hot word too, and
+    so does each character of a script without spaces.
 
     After each row the search keeps at most `beam` prefixes, within `beam_threshold` of the best
     one's score. It extends them by at most `token_beam` labels, within `token_threshold` of the
     row's likeliest class; a hot word's may lie `hotword_weight` further back. Nothing is pruned
-    until the prefixes times the classes first exceed `beam`.
+    until the prefixes times the classes first exceed `beam`. Under a model without `<unk>`, both
+    thresholds count from what that model allows.
     """
 
     __slots__ = ("_config", "_scorer")
@@ -98,9 +103,7 @@ class CTCDecoder:
         token_beam: int = 32,
         token_threshold: float = 5.0,
     ) -> None:
-        from .._kernels.beam_search import Scorer
-
-        tokens = checked_tokens(tokens)
+        tokens = checked_tokens("tokens", tokens)
         blank = checked_blank(blank, len(tokens), "tokens")
         if word_delimiter is not None and not isinstance(word_delimiter, str):
             raise TypeError(f"word_delimiter must be a string or None, got {word_delimiter!r}")
@@ -111,7 +114,11 @@ class CTCDecoder:
         if isinstance(hotwords, (str, dict)):
             raise TypeError(f"hotwords must be a list of strings, got {type(hotwords).__name__}")
         hotwords = strings("hotwords", hotwords)
-        numbers: dict[str, Any] = {
+        self._config: dict[str, Any] = {
+            "tokens": tokens,
+            "word_delimiter": word_delimiter,
+            "lm": lm,
+            "hotwords": hotwords,
             "blank": blank,
             "lm_weight": _within("lm_weight", lm_weight, 0, _LARGEST_WEIGHT),
             "word_bonus": _within("word_bonus", word_bonus, -_LARGEST_WEIGHT, _LARGEST_WEIGHT),
@@ -122,70 +129,133 @@ class CTCDecoder:
             "token_beam": _count("token_beam", token_beam),
             "token_threshold": _within("token_threshold", token_threshold, 0, math.inf),
         }
-
-        speller = Speller(tokens, blank, word_delimiter)
-        phrases, hot_words = automaton(speller.words_of(text) for text in hotwords if text.strip())
+        spellings, unspelled = self._make_scorer(**self._config)
+        if unspelled:
+            raise ValueError(
+                f"hotwords must be words that the tokens can spell, got {unspelled[0]!r}"
+            )
+        warn_if_misread(tokens, blank, word_delimiter, needs_words=lm is not None)
         if lm is not None:
-            speller.warn_if_unsuited(lm._ngrams.parts[1])
-        if (lm is not None or hot_words) and not speller.ends_words:
-            warn(f"no token holds the word_delimiter {word_delimiter!r}, so each text is one word")
-        self._config: dict[str, Any] = numbers | {
-            "tokens": tokens,
-            "word_delimiter": word_delimiter,
-            "lm": lm,
-            "hotwords": hotwords,
-        }
+            warn_if_unsuited(spellings, lm._ngrams.parts[1], spaced=word_delimiter is not None)
+
+    @classmethod
+    def from_vocab(cls, vocab: Mapping[str, int] | Iterable[str], **options: Any) -> "CTCDecoder":
+        """From a vocabulary as its makers ship it: a dict from token to class, or a list.
+
+        It finds the blank, the tokens that spell nothing and how words are marked. `options` are
+        the constructor's, and win. `blank=len(vocab)` appends a blank.
+        """
+        return cls(**read_vocab(vocab, options))
+
+    def _make_scorer(
+        self,
+        tokens: tuple[str, ...],
+        word_delimiter: str | None,
+        lm: NGramModel | None,
+        hotwords: tuple[str, ...],
+        **numbers: Any,
+    ) -> tuple[list[bytes], list[str]]:
+        """Returns the tokens' spellings, and the hot words that they cannot spell."""
+        from .._kernels.beam_search import Scorer
+
+        texts = split_tokens(tokens, numbers["blank"], word_delimiter)
+        spellings = [WORD_BREAK.join(encoded("tokens", text) for text in own) for own in texts]
+        speller = HotSpeller(texts, word_delimiter) if hotwords else None
+        found = {text: speller.phrase(text) for text in hotwords if speller and text.strip()}
+        phrases, hot_parts = automaton(filter(None, found.values()))
         self._scorer = Scorer(
-            speller.spellings,
+            speller.spellings if speller else spellings,
             spaced=word_delimiter is not None,
             model=None if lm is None else lm._ngrams,
             phrases=phrases,
-            hot_words=hot_words,
+            hot_parts=hot_parts,
             **numbers,
         )
+        return spellings, [text for text, phrase in found.items() if phrase is None]
 
     def __call__(
-        self, logits: ArrayLike, lod: LoDLike = None, *, nbest: int = 1
+        self,
+        logits: ArrayLike,
+        lod: LoDLike = None,
+        *,
+        nbest: int = 1,
+        batch_first: bool | None = None,
     ) -> list[list[CTCHypothesis]]:
-        """For each sequence of the ragged `logits`, up to `nbest` hypotheses, the best first.
+        """For each sequence of `logits`, up to `nbest` hypotheses, the best first.
 
-        The log-softmax is applied here. A row with NaN, `+inf` or only `-inf` is a `ValueError`.
+        `logits` are ragged, or padded if `batch_first` says in which order. The log-softmax is
+        applied here. A row with NaN, `+inf` or only `-inf` is a `ValueError`.
         """
-        return self._search(logits, lod, nbest, None)
+        return self._search(*self._checked(logits, lod, batch_first), nbest, None)
+
+    def align(
+        self,
+        logits: ArrayLike,
+        lod: LoDLike,
+        texts: Iterable[str | ArrayLike],
+        *,
+        batch_first: bool | None = None,
+    ) -> list[CTCHypothesis]:
+        """For each sequence, the likeliest path that says its text, with that path's score.
+
+        A text is its labels or, where each token is one letter, a string in any letter case.
+        Delimiters at its ends are optional. Too few rows give a score of `-inf` and no words.
+        """
+        from .._kernels.beam_search import timed_words
+
+        logits, lod, _ = self._checked(logits, lod, batch_first)
+        if isinstance(texts, (str, bytes)) or not isinstance(texts, Iterable):
+            raise TypeError(f"texts must be a list, one for each sequence, got {texts!r}")
+        blank, delimiter = self._config["blank"], self._config["word_delimiter"]
+        tokens = split_tokens(self._config["tokens"], blank, delimiter)
+        transcriber = Transcriber(tokens, blank, delimiter)
+        labels = [transcriber.labels(f"texts[{n}]", text) for n, text in enumerate(texts)]
+        if len(labels) != len(lod):
+            raise ValueError(
+                f"texts must have one for each of the {len(lod)} sequences, got {len(labels)}"
+            )
+        found = []
+        for score, *marks in transcriber.paths(logits, lod, labels) if labels else ():
+            words = timed_words(self._scorer, *marks, word_type=CTCWord)
+            text = ("" if delimiter is None else " ").join(word.text for word in words)
+            found.append(CTCHypothesis(text, score, marks[0], words))
+        return found
 
     def stream(self) -> "CTCDecoderStream":
         return CTCDecoderStream(self)
 
-    def _checked(self, logits: ArrayLike) -> Array:
-        array = clean("logits", logits, compute_dtype(logits=logits))
+    def _checked(
+        self, logits: ArrayLike, lod: LoDLike, batch_first: bool | None
+    ) -> tuple[Array, LoD, Array]:
+        """Ragged logits, their lod and their normalisers."""
         classes = len(self._config["tokens"])
-        if array.shape == (0,):  # an empty list has no width
-            return array.reshape(0, classes)
-        if array.shape[1:] != (classes,):
+        shape = np.shape(logits := real_array("logits", logits))
+        if shape == (0,):  # an empty list has no width
+            logits = logits.reshape(0, classes)
+        elif len(shape) < 2 or shape[-1] != classes:
             raise ValueError(
                 f"logits must have shape (rows, {classes}), a column for each of the tokens, "
-                f"got {array.shape}"
+                f"got {shape}"
             )
-        return array
-
-    def _search(
-        self, logits: ArrayLike, lod: LoDLike, nbest: int, stream: "Beam | None"
-    ) -> list[list[CTCHypothesis]]:
-        from .._kernels.beam_search import search
-
-        logits = self._checked(logits)
-        offsets = ragged_lod(lod, len(logits), data="logits").offsets
+        logits, lod = ragged_logits(logits, lod, batch_first)
         normalisers = row_normalisers(logits)
         bad = np.isnan(normalisers[:, 1])
         if bad.any():
             raise ValueError(
                 f"logits must not have NaN, +inf or only -inf in a row, as row {bad.argmax()} has"
             )
+        return logits, lod, normalisers
+
+    def _search(
+        self, logits: Array, lod: LoD, normalisers: Array, nbest: int, stream: "Beam | None"
+    ) -> list[list[CTCHypothesis]]:
+        from .._kernels.beam_search import search
+
         found = search(
             self._scorer,
             logits,
             normalisers,
-            offsets,
+            lod.offsets,
             stream=stream,
             nbest=_count("nbest", nbest),
             word_type=CTCWord,
@@ -202,7 +272,8 @@ class CTCDecoder:
         return dict(self._config)
 
     def __setstate__(self, config: dict[str, Any]) -> None:
-        CTCDecoder.__init__(self, **config)
+        self._config = config
+        self._make_scorer(**config)
 
 
 class CTCDecoderStream(Stream):
@@ -229,8 +300,11 @@ class CTCDecoderStream(Stream):
     def _search(
         self, beam: "Beam", logits: ArrayLike, nbest: int, ends: bool
     ) -> tuple[list[CTCHypothesis], "Beam"]:
-        beam = beam.copy()
-        (hypotheses,) = self._decoder._search(logits, None, nbest, beam)
+        if (logits := real_array("logits", logits)).ndim > 2:
+            classes = len(self._decoder._config["tokens"])
+            raise ValueError(f"logits must have shape (rows, {classes}), got {logits.shape}")
+        rows, beam = self._decoder._checked(logits, None, None), beam.copy()
+        (hypotheses,) = self._decoder._search(*rows, nbest, beam)
         return hypotheses, type(beam)() if ends else beam
 
     def __deepcopy__(self, memo: Any) -> "CTCDecoderStream":

@@ -11,7 +11,7 @@ _PICKLE_VERSION = 1  # of the tables' layout and hashes
 
 
 class NGramModel:
-    """An n-gram model from an ARPA file in UTF-8, gzipped if its name ends in `.gz`.
+    """An n-gram model from an ARPA file in UTF-8, compressed if its name ends in .gz, .bz2 or .xz.
 
     Its order is at most 8. A damaged file raises `ValueError`, with the line. The model is
     immutable, and may be shared by threads and by decoders.

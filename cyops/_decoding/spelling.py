@@ -1,12 +1,16 @@
 """Tokens, and the words that they can spell."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from .._checks import warn
 
-WORD_BREAK = b"\xff"  # as in search/scorer.pyx
+# As in search/scorer.pyx.
+PUNCTUATION_END, PART_BREAK, WORD_BREAK = b"\xfd", b"\xfe", b"\xff"
+ANY_BREAK = re.compile(b"[\xfd-\xff]")
 _SAMPLE = 200  # of a model's words, to see whether the tokens suit it
+_FEWEST_LETTERS = 4  # in a model that is taken for one of letters
 
 
 def strings(name: str, values: Any) -> tuple[str, ...]:
@@ -20,78 +24,70 @@ def strings(name: str, values: Any) -> tuple[str, ...]:
 
 
 def encoded(name: str, text: str) -> bytes:
-    try:
-        return text.encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"{name} must be valid Unicode, got {text!r}") from None
+    """In UTF-8. A lone byte of it may be written as with `surrogateescape`."""
+    if not text.isascii() and re.search("[\ud800-\udc7f\udcf5-\udfff]", text):
+        raise ValueError(f"{name} must be valid Unicode, got {text!r}")
+    return text.encode(errors="surrogateescape")
 
 
-def checked_tokens(tokens: Any) -> tuple[str, ...]:
-    if isinstance(tokens, (Mapping, set, frozenset)):
-        raise TypeError(
-            f"tokens must be a list in the order of the classes, got {type(tokens).__name__}; "
-            f"for a dict from tokens to classes, pass sorted(tokens, key=tokens.get)"
-        )
-    return strings("tokens", tokens)
+def split_tokens(tokens: Iterable[str], blank: int, delimiter: str | None) -> list[list[str]]:
+    """Each token's text, cut where words end."""
+    texts = ["" if label == blank else token for label, token in enumerate(tokens)]
+    return [[text, ""] if delimiter is None else text.split(delimiter) for text in texts]
 
 
-class Speller:
-    """Splits tokens into the pieces that words are made of."""
+class Pieces:
+    """What the tokens' spellings hold between their breaks, and where in a word each may stand."""
 
-    def __init__(self, tokens: tuple[str, ...], blank: int, delimiter: str | None) -> None:
-        self.delimiter = delimiter
-        texts = ["" if label == blank else token for label, token in enumerate(tokens)]
-        split = [[text, ""] if delimiter is None else text.split(delimiter) for text in texts]
-        self.spellings = [WORD_BREAK.join(encoded("tokens", p) for p in parts) for parts in split]
-        self.ends_words = any(len(parts) > 1 for parts in split)
-        self._pieces = {piece for parts in split for piece in parts}
-        self._longest = max(map(len, self._pieces))
+    def __init__(self, spellings: Iterable[bytes]) -> None:
+        self._breaks: dict[bytes, set[tuple[bool, bool]]] = {}  # before and after each piece
+        for spelling in spellings:
+            pieces = ANY_BREAK.split(spelling)
+            for n, piece in enumerate(pieces):
+                self._breaks.setdefault(piece, set()).add((n > 0, n < len(pieces) - 1))
+        self._longest = max(map(len, self._breaks))
 
-    def pieces_of(self, text: str) -> list[str] | None:
-        """Pieces that join to `text`, with the longest first, or None if there are none."""
-        next_cut = {len(text): len(text)}
-        for start in reversed(range(len(text))):
-            for stop in range(min(len(text), start + self._longest), start, -1):
-                if stop in next_cut and text[start:stop] in self._pieces:
+    def _fits(self, piece: bytes, is_first: bool, is_last: bool) -> bool:
+        breaks = self._breaks.get(piece, ())
+        return any(before <= is_first and after <= is_last for before, after in breaks)
+
+    def of(self, word: bytes) -> list[bytes] | None:
+        """Those that join to one unbroken `word`, the longest first, or None if none do."""
+        next_cut = {len(word): len(word)}
+        for start in reversed(range(len(word))):
+            for stop in range(min(len(word), start + self._longest), start, -1):
+                if stop in next_cut and self._fits(word[start:stop], start == 0, stop == len(word)):
                     next_cut[start] = stop
                     break
         if 0 not in next_cut:
             return None
         pieces, start = [], 0
-        while start < len(text):
-            pieces.append(text[start : next_cut[start]])
+        while start < len(word):
+            pieces.append(word[start : next_cut[start]])
             start = next_cut[start]
         return pieces
 
-    def spells(self, word: str) -> bool:
-        if self.delimiter is None:
-            return word in self._pieces
-        return self.pieces_of(word) is not None
 
-    def words_of(self, phrase: str) -> list[str]:
-        """A hot phrase's words, in a letter case that the tokens have."""
-        for text in (phrase, phrase.lower(), phrase.upper()):
-            if self.delimiter is None:
-                words = self.pieces_of(text) or self.pieces_of("".join(text.split()))
-            else:
-                words = " ".join(text.split(self.delimiter)).split()
-            if words and all(map(self.spells, words)):
-                return words
-        raise ValueError(f"hotwords must be words that the tokens can spell, got {phrase!r}")
-
-    def warn_if_unsuited(self, vocabulary: bytes) -> None:
-        """`vocabulary` has a model's words, one on each line."""
-        lines = vocabulary.splitlines()
-        sample = [word.decode() for word in lines[:: len(lines) // _SAMPLE + 1]]
-        sample = [word for word in sample if word.lower() not in ("<s>", "</s>", "<unk>")]
-        missed = [word for word in sample if not self.spells(word)]
-        if 2 * len(missed) > len(sample):
-            advice = "check their letter case and script"
-            for case in (str.lower, str.upper):
-                if 2 * sum(self.spells(case(word)) for word in missed) > len(missed):
-                    advice = "the letter case differs, so change that of the tokens"
-            share = 1 - len(missed) / len(sample)
-            warn(
-                f"the tokens can spell few of the model's words (about {share:.0%}; "
-                f"not {missed[0]!r}): {advice}"
-            )
+def warn_if_unsuited(spellings: list[bytes], vocabulary: bytes, spaced: bool) -> None:
+    """`vocabulary` has a model's words, one on each line."""
+    pieces, lines = Pieces(spellings), vocabulary.splitlines()
+    sample = [word.decode() for word in lines[:: len(lines) // _SAMPLE + 1]]
+    sample = [word for word in sample if word.lower() not in ("<s>", "</s>", "<unk>")]
+    missed = [word for word in sample if not pieces.of(word.encode())]
+    letters = [word for word in sample if len(word) == 1 and pieces.of(2 * word.encode())]
+    has_words = any(len(word) > 1 and word[0] + word[-1] != "<>" for word in sample)
+    if 2 * len(missed) > len(sample):
+        advice = "check their letter case and script"
+        for case in (str.lower, str.upper):
+            if 2 * sum(bool(pieces.of(case(word).encode())) for word in missed) > len(missed):
+                advice = "the letter case differs, so change that of the tokens"
+        share = 1 - len(missed) / len(sample)
+        warn(
+            f"the tokens can spell few of the model's words (about {share:.0%}; "
+            f"not {missed[0]!r}): {advice}"
+        )
+    elif spaced and not has_words and len(letters) >= max(_FEWEST_LETTERS, len(sample) / 2):
+        warn(
+            "the model's words are single letters, so it will part all letters by spaces: "
+            "use a model of words, or pass word_delimiter=None to make each token a word"
+        )

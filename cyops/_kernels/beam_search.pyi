@@ -7,6 +7,7 @@ from .._lod import Indices
 
 MAX_ORDER: int
 MAX_LINE_BYTES: int
+MAX_IDLE_LINES: int
 
 class ArpaReader:
     """Fills a model's tables. A bad line raises `ValueError`, and the reader is then spoilt."""
@@ -37,13 +38,14 @@ class Scorer:
 
     def __init__(
         self,
-        spellings: list[bytes],  # of each class, with the byte 0xFF where a word ends
+        spellings: list[bytes],  # of each class, with the marks of scorer.pyx
         *,
         blank: int,
         spaced: bool,
         model: Ngrams | None,
-        phrases: list[tuple[int, int, int]],  # the fields of HotPhrase
-        hot_words: list[tuple[int, bytes, int, int]],  # phrase, word, next phrase, words before
+        phrases: list[tuple[int, float, float]],  # the fields of HotPhrase
+        # A phrase, a part, the phrase that they make, and the words in the one and in the other.
+        hot_parts: list[tuple[int, bytes, int, float, float]],
         lm_weight: float,
         word_bonus: float,
         unknown_penalty: float,
@@ -71,3 +73,13 @@ def search(
     threads: int,
 ) -> list[list[tuple[str, float, Indices, list[Any]]]]:
     """For each sequence, the text, score, labels and words of its best hypotheses."""
+
+def timed_words(
+    scorer: Scorer,
+    labels: Indices,  # and the next three, as `ctc_align` gives them
+    start: Indices,
+    stop: Indices,
+    confidence: Array,
+    *,
+    word_type: type,
+) -> list[Any]: ...

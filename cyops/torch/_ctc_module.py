@@ -12,6 +12,7 @@ from .._arrays import empty, zeros
 from .._checks import Array, clean
 from .._kernels import KERNELS
 from .._lod import Indices
+from .._ops.ctc_arguments import warn_of_probabilities
 from .._threads import get_num_threads
 from ._operator import Call, Operator
 from ._ops import CTCOptions
@@ -80,6 +81,7 @@ class _PaddedCTC(Operator):
 
     def forward(self, call: Call, training: bool) -> list[Array]:
         scores, batch = _checked(call)
+        warn_of_probabilities("log_probs", scores[0])
         sequences, dtype = scores.shape[1], scores.dtype
         tape = zeros((_tape_size(call) if training else sequences,), dtype)
         KERNELS[dtype].padded_ctc_loss(

@@ -73,6 +73,8 @@ def main() -> None:
         raise SystemExit(f"unpack the packages into {FOLDER} first: see docs/performance.md")
     write_arpa(SPHINX / "model/en-us/en-us.lm.bin", MODEL)
     model = example("transcribe").Wav2Vec2()
+    names = sorted(model.vocab, key=model.vocab.get)
+    tokens = ["" if name.startswith("<") else name for name in names]  # as the peers take them
     for speech in (recorded, synthetic):
         clips = [(model(audio), text.upper()) for audio, text in speech(np.random.default_rng(0))]
         logits, lod = cyops.pack([logits for logits, _ in clips])
@@ -80,7 +82,7 @@ def main() -> None:
             FOLDER / speech.__name__,
             log_probs=cyops.log_softmax(logits),
             lengths=lod.lengths,
-            tokens=model.tokens,
+            tokens=tokens,
             transcripts=[text for _, text in clips],
         )
 

@@ -16,6 +16,7 @@ Decode = Callable[[Array, Array], list[str]]  # from log-probabilities and lengt
 
 LM_WEIGHT, WORD_BONUS = 0.5, 1.5  # pyctcdecode's defaults, and ours
 BLANK, DELIMITER = 0, "|"
+WIDE_FLASHLIGHT = "flashlight, all tokens, threshold 50"  # what closed models need
 
 
 @cache
@@ -61,14 +62,16 @@ def flashlight_lexicon(path: Path, tokens: tuple[str, ...]) -> tuple[list[str], 
     return words, lm, trie
 
 
-def flashlight(path: Path, tokens: tuple[str, ...], beam: int, token_beam: int) -> Decode:
+def flashlight(
+    path: Path, tokens: tuple[str, ...], beam: int, token_beam: int, threshold: float = 10
+) -> Decode:
     from flashlight.lib.text.decoder import CriterionType, LexiconDecoder, LexiconDecoderOptions
 
     words, lm, trie = flashlight_lexicon(path, tokens)
     options = LexiconDecoderOptions(
         beam_size=beam,
         beam_size_token=token_beam,
-        beam_threshold=10,
+        beam_threshold=threshold,
         lm_weight=LM_WEIGHT * math.log(10),  # its model's scores are to the base 10
         word_score=WORD_BONUS,
         unk_score=-math.inf,
@@ -108,6 +111,7 @@ DECODERS: dict[str, tuple[str, Callable[..., Decode]]] = {
     "cyops, 2 hot words": ("cyops", partial(ours, hotwords=["DASHWOOD", "AMIABLE"])),
     "flashlight, 8 tokens a row": ("flashlight", partial(flashlight, token_beam=8)),
     "flashlight, 4 tokens a row": ("flashlight", partial(flashlight, token_beam=4)),
+    WIDE_FLASHLIGHT: ("flashlight", partial(flashlight, token_beam=32, threshold=50)),
     "pyctcdecode": ("pyctcdecode", pyctcdecode),
     "greedy": ("cyops", greedy),
 }

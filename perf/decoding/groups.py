@@ -11,14 +11,16 @@ from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import process_time
 from typing import Any
 
 import numpy as np
 
 import cyops
+from perf.decoding.closed_models import some_words, write_closed_model
 from perf.decoding.data import FOLDER, MODEL, SETS, Array, example
-from perf.decoding.decoders import DECODERS, DELIMITER, timed_texts
+from perf.decoding.decoders import DECODERS, DELIMITER, WIDE_FLASHLIGHT, timed_texts
 from perf.report import markdown
 from perf.worker import time_slice
 
@@ -53,6 +55,7 @@ def word_errors(texts: list[str], transcripts: list[str]) -> int:
 def search(folder: Path) -> Lines:
     """Beam search"""
     names = [name for name, (package, _) in DECODERS.items() if find_spec(package)]
+    names = [name for name in names if name != WIDE_FLASHLIGHT]
     with ExitStack() as stack:
         pools = {DECODERS[name][0]: stack.enter_context(own_process()) for name in names}
         for speech, beam in product(SETS, (10, 100)):
@@ -74,6 +77,26 @@ def search(folder: Path) -> Lines:
                     "time": f"{1e3 * median(times[name]):.1f} ms",
                     "over cyops's": f"{median(ratios):.2f}",
                     "word errors": str(word_errors(texts[name], transcripts)),
+                }
+
+
+def closed(folder: Path) -> Lines:
+    """Beam search with closed models of the transcripts, at a beam of 100"""
+    names = ["cyops", WIDE_FLASHLIGHT] if find_spec("flashlight") else ["cyops"]
+    for speech, share in product(SETS, (0, 0.1)):
+        path = folder / f"{speech}.npz"
+        transcripts = np.load(path)["transcripts"].tolist()
+        with TemporaryDirectory() as scratch, own_process() as pool:
+            model = Path(scratch, "closed.arpa")
+            write_closed_model(model, transcripts, some_words(transcripts, share))
+            for name in names:
+                seconds, texts = pool.submit(timed_texts, name, model, path, 100).result()
+                yield {
+                    "speech": speech,
+                    "spoken words left out": f"{share:.0%}",
+                    "decoder": name,
+                    "time": f"{1e3 * seconds:.0f} ms",
+                    "word errors": str(word_errors(texts, transcripts)),
                 }
 
 
@@ -154,7 +177,7 @@ def hour(folder: Path) -> Lines:
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (search, loading, alignment, hour)}
+    groups = {group.__name__: group for group in (search, closed, loading, alignment, hour)}
     parser = argparse.ArgumentParser("python -m perf.decoding", description=__doc__)
     parser.add_argument("-g", "--groups", nargs="+", choices=groups, default=groups)
     parser.add_argument("--speech", type=Path, default=FOLDER, help="a folder of other outputs")

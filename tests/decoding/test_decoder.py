@@ -136,7 +136,7 @@ def test_ties_and_masks_fill_no_more_than_the_beam(beam):
 
 
 def test_word_pieces_of_8000_classes(rng, lm):
-    tokens = ["", "▁a", "b", "▁c", "ab", *(f"{'▁' * (i % 2)}x{i}" for i in range(7995))]
+    tokens = ["", "▁a", "b", "▁c", "ab", "a", *(f"{'▁' * (i % 2)}x{i}" for i in range(7994))]
     logits = 4 * spoken(["▁a", "b", "▁c", "ab", "▁x7991", "x4"], rng, 0.2, tokens)
     decoder = CTCDecoder(tokens, word_delimiter="▁", lm=lm)
     words = decoder(logits)[0][0].words
@@ -198,6 +198,26 @@ def test_old_doubts_do_not_crowd_out_new_ones(tmp_path):
     )
     logits = [a_or_b, space] * 30 + [c, [0, 0, 20, 18, 0], space, c, blank, c]
     assert CTCDecoder(LETTERS, lm=lm, beam=8)(logits)[0][0].text.endswith(" cb cc")
+
+
+@pytest.mark.parametrize("with_lm", [False, True])
+def test_one_endless_word_is_searched_as_well_as_its_pieces(rng, lm, with_lm):
+    logits, options = rng.normal(0, 2, (4000, 4)), {"lm": lm, "word_bonus": 0} if with_lm else {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "no token holds")
+        decoder = CTCDecoder(["", "a", "b", "c"], **options, unknown_penalty=0)
+    whole = decoder(logits)[0][0].labels
+    pieces = np.concatenate([found[0].labels for found in decoder(logits, [200] * 20)])
+    assert ctc_loss(logits, None, whole, None) < ctc_loss(logits, None, pieces, None) + 5
+
+
+@pytest.mark.parametrize("token_beam", [3, 200, 50_000])
+def test_the_likeliest_labels_of_many_are_tried(rng, token_beam):
+    logits = np.append(-9, rng.permutation(49_999) / 50_000)
+    tokens = ["", *map(str, range(49_999))]
+    decoder = CTCDecoder(tokens, word_delimiter=None, beam=200, token_beam=token_beam)
+    found = [h.labels[0] for h in decoder([logits], nbest=200)[0]]
+    assert found == np.argsort(-logits)[: min(200, token_beam)].tolist()
 
 
 def numbers_of(found):

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 import math
 import pickle
 import random
@@ -95,13 +97,31 @@ def test_files_as_people_hold_them(tmp_path, way):
     assert_scores(load(tmp_path, AS_PEOPLE_HOLD_IT[way](SMALL)), SMALL_SCORES)
 
 
-@pytest.mark.parametrize("name", ["model.arpa.gz", "MODEL.GZ"])
-def test_gzip(tmp_path, name):
-    data = gzip.compress(SMALL.encode())
+@pytest.mark.parametrize(
+    ("name", "module"), [("a.arpa.gz", gzip), ("A.GZ", gzip), ("a.arpa.bz2", bz2), ("a.xz", lzma)]
+)
+def test_compressed_files(tmp_path, name, module):
+    data = module.compress(SMALL.encode())
     assert_scores(load(tmp_path, data, name), SMALL_SCORES)
-    for bad in (data[:-20], data[:-8] + bytes(8), data[:10] + b"\xff" * 99, SMALL):
-        with pytest.raises(ValueError, match=r"line \d+ or later: bad gzip data"):
-            load(tmp_path, bad, name)
+    for damaged in (data[:-20], data[:-8] + bytes(8), data[:10] + b"\xff" * 99, SMALL):
+        with pytest.raises(ValueError, match=rf"line \d+ or later: bad {module.__name__} data"):
+            load(tmp_path, damaged, name)
+
+
+def test_repeated_markers_are_read_as_kenlm_reads_them(tmp_path):
+    """The scores are KenLM's: it keeps the last <unk> in either case, and else the first."""
+    text = "\n".join([
+        "\\data\\", "ngram 1=7", "ngram 2=3",
+        "\\1-grams:", "-3 <unk> -0.5", "-99 <s> -0.25", "0 </s> -0.25", "-1 </s> 0",
+        "-2 <UNK> -0.125", "-1 a 0", "-1 b 0",
+        "\\2-grams:", "-0.5 <UNK> a", "-0.75 <unk> a", "-0.1 <s> b",
+        "\\end\\",
+    ])  # fmt: skip
+    model = load(tmp_path, text)
+    scores = {"zz": -2.375, "zz a": -2.75, "<UNK> a": -2.75, "<unk> b": -3.375, "b": -0.1}
+    assert {s: model.score(s) / math.log(10) for s in scores} == pytest.approx(scores)
+    assert "<unk>" in model and "<UNK>" in model
+    assert "with 5 words" in repr(model)
 
 
 def test_a_model_without_markers(tmp_path):
@@ -157,6 +177,11 @@ def test_lines_are_counted_through_a_large_file(tmp_path):
         ("a ab\t0", "a b", "line 17: the word 'b' is not among the 1-grams"),
         ("a ab\t0", "<s> a", "line 17: this 2-gram is listed for the second time"),
         ("\tab\t", "\t" + "b" * 10**6 + "\t", "line 11: a line may have at most 65536 bytes"),
+        ("\tab\t", "\t" + "b" * 1025 + "\t", "line 11: a word may have at most 1024 bytes"),
+        ("ngram 2", "\n" * 10**6 + "ngram 2", "line 10003: at most 10000 lines in a row may be"),
+        ("-0.75", "\n" * 10**6 + "-0.75", "line 10010: at most 10000 lines in a row may be"),
+        ("\\data\\", "iARPA\n\n\\data\\", "line 1: .*IRSTLM.*compile-lm"),
+        ("\\data\\", "\nqARPA 3 256 256 256\n\\data\\", "line 2: .*IRSTLM.*compile-lm"),
         ("\\data\\", "x" * 10**6, "line 1: a line may have at most 65536 bytes"),
     ],
     ids=lambda value: value[:24],
@@ -172,11 +197,13 @@ def test_damage_is_reported_with_its_line(tmp_path, old, new, message):
         (b"mmap lm http://kheafield.com/code format version 5\n\0\0", "KenLM binary.*use the ARPA"),
         (b"Trie Language Model\x03\xff", "Sphinx binary"),
         (gzip.compress(b"", mtime=0), r"must end in \.gz"),
+        (bz2.compress(b""), r"must end in \.bz2"),
+        (lzma.compress(b""), r"must end in \.xz"),
         (SMALL.encode("utf-16"), "UTF-16"),
         (SMALL.replace("北京", "x").encode("latin-1"), "line 12: the word .* is not in UTF-8"),
         (b"", "line 1: .*not an ARPA file"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_other_formats_are_named(tmp_path, data, message):
     with pytest.raises(ValueError, match=message):

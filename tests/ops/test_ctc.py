@@ -260,7 +260,7 @@ def test_greedy_decode(lod, classes, blank, dtype, layout):
 
 
 def test_greedy_decode_edges():
-    labels, label_lod = ctc_greedy_decode(np.eye(3)[[1, 1, 0, 1, 1, 2]], [4, 0, 2])
+    labels, label_lod = ctc_greedy_decode(2 * np.eye(3)[[1, 1, 0, 1, 1, 2]], [4, 0, 2])
     assert (labels.tolist(), label_lod) == ([1, 1, 1, 2], LoD([2, 0, 2]))
     logits = [[-inf, -inf, -inf], [0, nan, 9], [0, 1, inf]]
     assert ctc_greedy_decode(logits)[0].tolist() == [1, 2]

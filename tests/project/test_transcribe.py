@@ -8,13 +8,14 @@ import pytest
 from support.ngrams import SMALL
 
 
-def test_the_example_prints_and_plots_word_times(example, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("options", [["--lm", "lm.arpa", "--hotwords", "AB"], ["--text", "A Ab"]])
+def test_the_example_prints_and_plots_word_times(example, tmp_path, monkeypatch, capsys, options):
     pytest.importorskip("matplotlib")
     pytest.importorskip("safetensors")
     transcribe = example("transcribe")
 
     class Model:
-        tokens = ("", "|", "a", "b", *"nïve")
+        vocab = ("<pad>", "|", "a", "b", *"nïve")
 
         def __call__(self, audio):
             path = np.zeros(len(audio) // 320, int)
@@ -27,7 +28,7 @@ def test_the_example_prints_and_plots_word_times(example, tmp_path, monkeypatch,
     (tmp_path / "lm.arpa").write_text(SMALL, "utf-8")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(transcribe, "Wav2Vec2", Model)
-    monkeypatch.setattr(sys, "argv", ["", "talk.wav", "--lm", "lm.arpa", "--hotwords", "AB"])
+    monkeypatch.setattr(sys, "argv", ["", "talk.wav", *options])
     transcribe.main()
     assert capsys.readouterr().out.splitlines() == [
         "a ab",

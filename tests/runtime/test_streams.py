@@ -93,3 +93,13 @@ def test_a_call_from_within_a_call_is_refused(make):
         sys.settrace(before)
     assert refusals
     assert_same_bits(got, make().push(X))
+
+
+def test_a_first_push_that_runs_out_of_memory_takes_no_rows():
+    """The second row's 400 million prefixes are more than a beam can index."""
+    tokens = ["", *map(str, range(20_000))]
+    decoder = cyops.CTCDecoder(tokens, word_delimiter=None, beam=10**9)
+    stream, rows = decoder.stream(), np.zeros((2, len(tokens)))
+    with pytest.raises(MemoryError, match="smaller beam"):
+        stream.push(rows)
+    assert stream.push(rows[:1]) == decoder(rows[:1])[0][0]

@@ -3,6 +3,8 @@
 import math
 import random
 
+import numpy as np
+
 import cyops
 
 SMALL = """\\data\\
@@ -77,3 +79,17 @@ def twin_score(ngrams, words):
     marked = ("<s>", *(word if (word,) in ngrams else "<unk>" for word in words), "</s>")
     ends = range(2, len(marked) + 1)
     return math.log(10) * sum(last_word(marked[max(0, end - order) : end]) for end in ends)
+
+
+def closed_model(folder, words, start=-99):
+    """Of these words alone, all equally likely, and without <unk>."""
+    ngrams = {(word,): (-1, 0) for word in [*words, "</s>"]}
+    return load(folder, arpa_text({("<s>",): (start, 0)} | ngrams))
+
+
+def clean_rows(said, tokens, blank=0):
+    """Each token has a logit of 9 and the rest 0, with a blank row after it."""
+    path = [label for token in said for label in (list(tokens).index(token), blank)]
+    logits = np.zeros((len(path), len(tokens)))
+    logits[np.arange(len(path)), path] = 9
+    return logits

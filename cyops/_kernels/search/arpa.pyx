@@ -7,9 +7,16 @@ from libc.math cimport NAN, fabs
 cdef enum:
     ARPA_NEVER = -99  # the format's score for a probability of 0
     ARPA_LINE_BYTES = 1 << 16
+    ARPA_WORD_BYTES = 1 << 10  # each byte of a word takes some 70 in the table of prefixes
+    ARPA_IDLE_LINES = 10000    # in a row, that hold nothing for the model
     ARPA_QUEUE = 16   # n-grams whose slots are on their way into the cache
 
 MAX_LINE_BYTES = ARPA_LINE_BYTES
+MAX_IDLE_LINES = ARPA_IDLE_LINES
+
+cdef uint64_t END_KEY = hash_word(b"</s>")
+cdef uint64_t UNKNOWN_KEY = hash_word(b"<unk>")
+cdef uint64_t CAPITAL_UNKNOWN_KEY = hash_word(b"<UNK>")  # the same word, as in KenLM
 
 cdef struct ArpaField:
     const uint8_t* start
@@ -19,6 +26,7 @@ cdef struct ArpaField:
 cdef struct ArpaEntry:
     HashSlot slot
     Py_ssize_t line
+    bint may_repeat
 
 
 cdef str shown_field(ArpaField field):
@@ -63,6 +71,7 @@ cdef inline double arpa_number(ArpaField field, str meaning) except? 1:
 cdef class ArpaReader:
     cdef public Py_ssize_t line
     cdef readonly Py_ssize_t left
+    cdef Py_ssize_t empty_lines  # since the last n-gram
     cdef int order
     cdef Py_ssize_t count, room, promised  # of keys in the table that is being filled
     cdef Py_ssize_t longer_ngrams
@@ -103,14 +112,17 @@ cdef class ArpaReader:
         cdef int i
         for i in range(self.queued):
             slot = slot_for(self.table, self.queue[i].slot.key)
-            if slot.key:
+            if slot.key and not self.queue[i].may_repeat:
                 self.line = self.queue[i].line
                 raise ValueError(f"this {self.order}-gram is listed for the second time")
-            slot[0] = self.queue[i].slot
+            if slot.key == 0 or slot.key == UNKNOWN_KEY | 1:  # KenLM keeps the last <unk>
+                slot[0] = self.queue[i].slot
         self.queued = 0
 
     cdef list_word(self, ArpaField field):
-        word = field.start[:field.stop - field.start]
+        word = b"<unk>" if field.key == UNKNOWN_KEY else field.start[:field.stop - field.start]
+        if len(word) > ARPA_WORD_BYTES:
+            raise ValueError(f"a word may have at most {<int>ARPA_WORD_BYTES} bytes")
         try:
             word.decode()
         except UnicodeDecodeError:
@@ -134,11 +146,17 @@ cdef class ArpaReader:
         if count == order + 2:
             entry.slot.extra.backoff = arpa_number(fields[order + 1], "the back-off")
         cdef uint64_t key = fields[1].key
+        # A common recipe for KenLM's models adds a second </s>.
+        entry.may_repeat = key == UNKNOWN_KEY or (order == 1 and key == END_KEY)
         for i in range(2, order + 1):
             key = hash_pair(key, fields[i].key)
+            entry.may_repeat |= fields[i].key == UNKNOWN_KEY
         entry.slot.key = key | 1
         if order == 1:
-            self.list_word(fields[1])
+            if entry.may_repeat:
+                self.empty_queue()
+            if not (entry.may_repeat and self.count and look_up(self.word_table, key)):
+                self.list_word(fields[1])
         else:
             for i in range(1, order + 1):
                 if not look_up(self.word_table, fields[i].key):
@@ -178,15 +196,18 @@ cdef class ArpaReader:
                     key = hash_byte(key, at[0])
                     at += 1
                 field.stop = at
-                field.key = key
+                field.key = UNKNOWN_KEY if key == CAPITAL_UNKNOWN_KEY else key
             if at - start > ARPA_LINE_BYTES:
                 self.line += 1
                 raise ValueError(f"a line may have at most {MAX_LINE_BYTES} bytes")
             if count and fields[0].start[0] == c"\\":
                 break
             self.line += 1
+            self.empty_lines = 0 if count else self.empty_lines + 1
             if count:
                 self.add_ngram(fields, count)
+            elif self.empty_lines > ARPA_IDLE_LINES:
+                raise ValueError(f"at most {MAX_IDLE_LINES} lines in a row may be empty")
             start = at + 1
         self.empty_queue()
         return start - first

@@ -3,6 +3,9 @@
 # A prefix stands for all the paths that spell one text and whose last label is the same. Its scores
 # are logarithms of sums over those paths, and include what the text has earned and is promised.
 
+cdef enum:
+    LONG_WORD = 24  # letters; without delimiters, one word may go on for ever
+
 cdef struct BeamPrefix:
     uint64_t key       # of its text and its last label
     uint64_t future    # of what its later gains depend on
@@ -33,6 +36,7 @@ cdef struct BeamState:  # all zeros before `start_beam`
     int64_t row
     bint crowded        # whether it has ever been too small for all extensions of all prefixes
     double threshold    # for prefixes, in this row
+    double slack        # by which a closed model widens both thresholds: see pruning.pyx
     double spread       # from the best score to the worst, if the beam was full; otherwise inf
     Py_ssize_t count    # of prefixes; the best is the first
     Growable prefixes
@@ -66,9 +70,12 @@ cdef inline BestPath* best_path_of(BeamPrefix* prefix) noexcept nogil:
 
 cdef inline void name_prefix(const Scoring* rules, BeamPrefix* prefix, int label) noexcept nogil:
     cdef const TextState* text = &prefix.text
+    cdef uint64_t word = text.word
+    if text.letters > LONG_WORD and (text.unlisted or rules.model == NULL):
+        word = text.part if text.hot else 0  # its other letters cannot matter any more
     prefix.label = label
     prefix.future = hash_pair(
-        text.history.last[rules.order - 2] + (<uint64_t>text.phrase << 32) + label, text.word
+        text.history.last[rules.order - 2] + (<uint64_t>text.phrase << 32) + label, word
     )
     prefix.key = prefix.future ^ text.shown
 
@@ -138,33 +145,42 @@ cdef inline int32_t* index_entry(
     return index + i
 
 
+cdef int likelier_token_first(const void* first, const void* second) noexcept nogil:
+    cdef const RowToken* a = <RowToken*>first
+    cdef const RowToken* b = <RowToken*>second
+    if a.log_prob != b.log_prob:
+        return -1 if a.log_prob > b.log_prob else 1
+    return a.label - b.label
+
+
 cdef Py_ssize_t choose_tokens(BeamState* beam, const LogitRows* row) noexcept nogil:
     """Lists the labels that may start in this row, the likeliest first, and counts them."""
     cdef const Scoring* rules = beam.rules
     cdef RowToken* tokens = <RowToken*>beam.tokens.data
     cdef double threshold = max(rules.token_threshold, 1e-9) if beam.crowded else INFINITY
     cdef double usual_floor = -row.normalisers[1] - threshold
+    if rules.closed:  # it may forbid the likeliest class, but never the blank
+        usual_floor = row_log_prob(row, rules.blank) - threshold - beam.slack
     cdef double floor = usual_floor - rules.hotword_weight, log_prob
     cdef Py_ssize_t most = rules.token_beam if beam.crowded else rules.classes
     cdef Py_ssize_t count = 0, label, i
     for label in range(rules.classes):
         log_prob = row_log_prob(row, label)
         if log_prob > floor and label != rules.blank:
-            count = min(count + 1, most)
-            i = count - 1
-            while i and tokens[i - 1].log_prob < log_prob:
-                tokens[i] = tokens[i - 1]
-                i -= 1
-            tokens[i] = RowToken(
-                log_prob,
-                label,
-                token_shape(rules, label),
-                rules.spellings[rules.spelling_offsets[label]],
-                log_prob <= usual_floor,
-            )
-            if count == most:
+            tokens[count].log_prob = log_prob
+            tokens[count].label = label
+            count += 1
+            if count == 2 * most:
+                qsort(tokens, count, sizeof(RowToken), likelier_token_first)
+                count = most
                 floor = tokens[count - 1].log_prob
-    return count
+    if count > 1:
+        qsort(tokens, count, sizeof(RowToken), likelier_token_first)
+    for i in range(min(count, most)):
+        tokens[i].shape = token_shape(rules, tokens[i].label)
+        tokens[i].first_byte = rules.spellings[rules.spelling_offsets[tokens[i].label]]
+        tokens[i].only_if_hot = tokens[i].log_prob <= usual_floor
+    return min(count, most)
 
 
 cdef inline double extend_prefix(
@@ -183,7 +199,7 @@ cdef inline double extend_prefix(
     for i in range(token_count):
         token = (<RowToken*>beam.tokens.data)[i]
         score = (source.in_blank if token.label == source.label else source.score) + token.log_prob
-        if token.only_if_hot and not source.text.hot and token.shape != OPENS_WORD:
+        if token.only_if_hot and not source.text.hot and token.shape in (INSIDE_WORD, ONLY_BREAK):
             continue
         if score + most_gain(rules, &source.text, token.shape, token.first_byte) < floor:
             continue
@@ -260,8 +276,9 @@ cdef bint search_row(BeamState* beam, const LogitRows* row) noexcept nogil:
     cdef BeamPrefix* prefixes = prefixes_of(beam)
     cdef double blank = row_log_prob(row, rules.blank)
     # A full beam will hardly take a prefix that lies much further back than its worst one.
-    cdef double reach = min(beam.threshold, beam.spread + 1)
+    cdef double reach = min(beam.threshold + beam.slack, beam.spread + 1)
     cdef double floor = prefixes.score + blank - reach
+    cdef double hoped_for = prefixes.score - row.normalisers[1]  # with the likeliest class
     if token_count:
         clear_index(beam, most)
         for i in range(live):
@@ -271,5 +288,5 @@ cdef bint search_row(BeamState* beam, const LogitRows* row) noexcept nogil:
     for i in range(beam.count):
         settle_prefix(beam, prefixes + i, row, blank)
     beam.row += 1
-    prune_beam(beam)
+    prune_beam(beam, hoped_for)
     return True

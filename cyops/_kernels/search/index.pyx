@@ -7,7 +7,7 @@ cimport cython  # no-cython-lint
 from libc.math cimport INFINITY, M_LN10, exp, log  # no-cython-lint
 from libc.stdint cimport *
 from libc.stdlib cimport calloc, free, malloc, qsort, realloc  # no-cython-lint
-from libc.string cimport memchr, memcpy, memset  # no-cython-lint: the other files use these
+from libc.string cimport memcpy, memset  # no-cython-lint: the other files use these
 
 from cyops._kernels.base.view cimport *
 from cyops._kernels.host cimport *

@@ -3,6 +3,7 @@
 cdef enum:
     HIGHEST_ORDER = 8
     UNLISTED_UNKNOWN = -100  # the score of <unk> in a model without it, as in KenLM
+    IMPOSSIBLE = -90         # a score below this is a toolkit's way to write a probability of 0
 
 MAX_ORDER = HIGHEST_ORDER
 
@@ -94,7 +95,7 @@ cdef class Ngrams:
         self.tables.rarest_score = 0
         for word in vocabulary.splitlines():
             score = look_up(self.tables.words, hash_word(word)).score
-            if score > ARPA_NEVER:
+            if score > IMPOSSIBLE:
                 self.tables.rarest_score = min(self.tables.rarest_score, score)
             key = EMPTY_WORD
             for byte in <bytes>word:
@@ -106,7 +107,8 @@ cdef class Ngrams:
         self.tables.prefixes = table_in(self.prefixes)
 
     def has(self, bytes word):
-        return look_up(self.tables.words, hash_word(word)) != NULL
+        cdef uint64_t key = self.tables.unknown if word == b"<UNK>" else hash_word(word)
+        return look_up(self.tables.words, key) != NULL
 
     def score(self, list words):
         cdef const NgramTables* model = &self.tables

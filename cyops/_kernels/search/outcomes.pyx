@@ -82,7 +82,7 @@ cdef list words_of(const Scoring* rules, const BeamOutcome* outcome, word_type):
     for i in range(outcome.label_count):
         mark = outcome.marks + i
         for at in range(offsets[mark.label], offsets[mark.label + 1]):
-            if rules.spellings[at] != WORD_BREAK:
+            if rules.spellings[at] < PUNCTUATION_END:
                 if length == 0:
                     start = mark.start
                     rows = 0
@@ -94,12 +94,12 @@ cdef list words_of(const Scoring* rules, const BeamOutcome* outcome, word_type):
                     probability += mark.probability
                 letters.data[length] = rules.spellings[at]
                 length += 1
-            elif length:
-                text = letters.data[:length].decode("utf-8")
+            elif length and rules.spellings[at] == WORD_BREAK:
+                text = letters.data[:length].decode("utf-8", "replace")
                 words.append(new(word_type, (text, start, stop, probability / rows)))
                 length = 0
     if length:
-        text = letters.data[:length].decode("utf-8")
+        text = letters.data[:length].decode("utf-8", "replace")
         words.append(new(word_type, (text, start, stop, probability / rows)))
     return words
 
@@ -119,3 +119,11 @@ cdef list described_outcomes(const Scoring* rules, const OutcomeList* found, wor
         text = (" " if rules.spaced else "").join([(<tuple>word)[0] for word in words])
         described.append((text, outcome.score, labels, words))
     return described
+
+
+def timed_words(Scorer scorer, labels, start, stop, confidence, *, word_type):
+    cdef Buffer marks = Buffer(len(labels) * sizeof(LabelMark))
+    cdef BeamOutcome outcome = BeamOutcome(0, 0, NULL, len(labels), <LabelMark*>marks.data)
+    for i, (label, first, end, mean) in enumerate(zip(labels, start, stop, confidence)):
+        outcome.marks[i] = LabelMark(-1, first, end, mean * (end - first), label)
+    return words_of(&scorer.rules, &outcome, word_type)

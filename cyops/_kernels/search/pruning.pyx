@@ -3,6 +3,10 @@
 # A variant is a prefix with the same future as a better one: they differ only in words that the
 # model has forgotten. It can hardly win, but it may be wanted as a runner-up. Left alone, variants
 # multiply until they fill the beam, and the search of a long sequence turns greedy.
+#
+# Under a closed model, the best prefix may be in a word that it can never finish. So the thresholds
+# count from the best prefix that may end as it is, the fallback, which always keeps its place. And
+# what the best prefix has just lost against the sound widens them for one row, to let it catch up.
 
 cdef enum:
     VARIANT_ROWS = 1024  # a variant lives at least this long, and less than twice as long
@@ -89,13 +93,25 @@ cdef void drop_stale_variants(BeamState* beam, double* ranks) noexcept nogil:
         prefixes[i].stale = variant
 
 
-cdef void narrow_beam(BeamState* beam, double* ranks) noexcept nogil:
+cdef Py_ssize_t find_fallback(BeamState* beam) noexcept nogil:
+    """Its number, or that of the best prefix if there is none."""
+    cdef BeamPrefix* prefixes = prefixes_of(beam)
+    cdef Py_ssize_t fallback = 0, i
+    cdef double score = -INFINITY
+    for i in range(beam.count):
+        if prefixes[i].score > score and may_end(beam.rules, &prefixes[i].text):
+            fallback = i
+            score = prefixes[i].score
+    return fallback
+
+
+cdef void narrow_beam(BeamState* beam, double* ranks, Py_ssize_t fallback) noexcept nogil:
     """A quarter of the places go to the best prefixes, the rest to the best but for variants."""
     cdef Py_ssize_t count = beam.count, places = beam.rules.beam, i
     cdef Cutoff best = cutoff_of(ranks, count, (places + 3) // 4, ranks + count)
     index_futures(beam)
     for i in range(count):
-        if makes_cut(&best, ranks[i]):
+        if makes_cut(&best, ranks[i]) or (i == fallback and places > 1):
             ranks[i] = INFINITY
         elif is_variant(beam, i):
             ranks[i] = -INFINITY
@@ -105,7 +121,7 @@ cdef void narrow_beam(BeamState* beam, double* ranks) noexcept nogil:
     beam.spread = prefixes_of(beam).score - min(best.least, rest.least)
 
 
-cdef void prune_beam(BeamState* beam) noexcept nogil:
+cdef void prune_beam(BeamState* beam, double hoped_for) noexcept nogil:
     cdef BeamPrefix* prefixes = prefixes_of(beam)
     cdef double* ranks = <double*>beam.numbers.data  # -inf for a prefix that goes
     cdef Py_ssize_t best = 0, kept = 0, i
@@ -114,7 +130,10 @@ cdef void prune_beam(BeamState* beam) noexcept nogil:
             best = i
     if best:
         prefixes[0], prefixes[best] = prefixes[best], prefixes[0]
-    cdef double floor = prefixes.score - beam.threshold
+    cdef Py_ssize_t fallback = find_fallback(beam) if beam.rules.closed else 0
+    cdef double floor = min(prefixes[fallback].score, prefixes.score - beam.slack) - beam.threshold
+    if beam.rules.closed:
+        beam.slack = max(prefixes.score - prefixes[fallback].score, hoped_for - prefixes.score)
     for i in range(beam.count):
         ranks[i] = prefixes[i].score if prefixes[i].score >= floor else -INFINITY
         kept += ranks[i] > -INFINITY
@@ -122,7 +141,7 @@ cdef void prune_beam(BeamState* beam) noexcept nogil:
         drop_stale_variants(beam, ranks)
     beam.spread = INFINITY
     if kept > beam.rules.beam:
-        narrow_beam(beam, ranks)
+        narrow_beam(beam, ranks, fallback)
     for i in range(beam.count - 1, 0, -1):
         if ranks[i] == -INFINITY:
             beam.count -= 1
