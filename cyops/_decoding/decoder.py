@@ -80,8 +80,8 @@ class CTCDecoder:
     After each row the search keeps at most `beam` prefixes, within `beam_threshold` of the best
     one's score. It extends them by at most `token_beam` labels, within `token_threshold` of the
     row's likeliest class; a hot word's may lie `hotword_weight` further back. Nothing is pruned
-    until the prefixes times the classes first exceed `beam`. Under a model without `<unk>`, both
-    thresholds count from what that model allows.
+    until the prefixes times the classes first exceed `beam`. Under a closed model, such as one
+    without `<unk>`, both thresholds count from what it allows.
     """
 
     __slots__ = ("_config", "_scorer")
