@@ -150,6 +150,7 @@ def padded_layout(steps: int, batch: int, lod: LoDLike, batch_first: bool) -> La
     lengths, _, rows, longest = _measured("lod", lod.lengths if isinstance(lod, LoD) else lod)
     if len(lengths) != batch:
         hint = "; for offsets use LoD.from_offsets" if len(lengths) == batch + 1 else ""
+        hint = _MASK_HINT if (batch, len(lengths)) == (1, steps) else hint
         raise ValueError(
             f"lod must have a length for each of the {batch} padded sequences "
             f"(batch_first={batch_first}), got {len(lengths)}{hint}"

@@ -16,7 +16,7 @@ from .._stream import Stream
 from .._threads import get_num_threads
 from .hotwords import HotSpeller, automaton
 from .ngram_model import NGramModel
-from .spelling import WORD_BREAK, encoded, split_tokens, strings, warn_if_unsuited
+from .spelling import spellings_of, split_tokens, strings, warn_if_unsuited
 from .transcripts import Transcriber
 from .vocabulary import checked_tokens, read_vocab, warn_if_misread
 
@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 
 _LARGEST_WEIGHT = 1e6  # keeps every score finite
 _LARGEST_COUNT = 2**31  # more than memory allows, so larger counts mean the same
+_MORE_CLASSES = (
+    "; if the last is the blank, as in NeMo, use from_vocab with blank=len(vocab), and if the "
+    "tokeniser has added tokens, pass its get_vocab()"
+)
 
 
 class CTCWord(NamedTuple):
@@ -159,13 +163,13 @@ class CTCDecoder:
         from .._kernels.beam_search import Scorer
 
         texts = split_tokens(tokens, numbers["blank"], word_delimiter)
-        spellings = [WORD_BREAK.join(encoded("tokens", text) for text in own) for own in texts]
+        spellings, spaced = spellings_of(texts), word_delimiter is not None
         speller = HotSpeller(texts, word_delimiter) if hotwords else None
         found = {text: speller.phrase(text) for text in hotwords if speller and text.strip()}
-        phrases, hot_parts = automaton(filter(None, found.values()))
+        phrases, hot_parts = automaton(filter(None, found.values()), spaced)
         self._scorer = Scorer(
             speller.spellings if speller else spellings,
-            spaced=word_delimiter is not None,
+            spaced=spaced,
             model=None if lm is None else lm._ngrams,
             phrases=phrases,
             hot_parts=hot_parts,
@@ -233,9 +237,10 @@ class CTCDecoder:
         if shape == (0,):  # an empty list has no width
             logits = logits.reshape(0, classes)
         elif len(shape) < 2 or shape[-1] != classes:
+            hint = _MORE_CLASSES if len(shape) > 1 and shape[-1] > classes else ""
             raise ValueError(
                 f"logits must have shape (rows, {classes}), a column for each of the tokens, "
-                f"got {shape}"
+                f"got {shape}{hint}"
             )
         logits, lod = ragged_logits(logits, lod, batch_first)
         normalisers = row_normalisers(logits)

@@ -1,21 +1,21 @@
 """Hot phrases as an Aho-Corasick automaton, which the search steps through.
 
 It goes by the *parts* of words, so that a hot word is found beside punctuation and in scripts
-without spaces. A part is a punctuation mark, one character of such a script, or what lies between.
+without spaces. A part is a punctuation mark, one character of such a script, a space, or what lies
+between. An apostrophe counts as a letter, as it does to speech models.
 """
 
 import re
 import unicodedata
 from collections.abc import Iterable
 
-from .spelling import ANY_BREAK, PART_BREAK, PUNCTUATION_END, WORD_BREAK, Pieces, encoded
+from .spelling import PART_BREAK, PUNCTUATION_END, WORD_BREAK, Pieces, encoded, spellings_of
 
 # Thai, Lao, Myanmar, Khmer, kana and Han; and Hangul, which joins endings to its words.
 _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff66-\uff9f"
     "\U00020000-\U0003ffff]"
 )
-_UNSPACED_LEAD = re.compile("[\udce3-\udced]")  # a byte piece that starts such a character
 
 Phrase = list[list[bytes]]  # the parts of each word
 
@@ -25,12 +25,14 @@ def parted(name: str, text: str, spaced: bool) -> bytes:
     marked = []
     for character in text:
         own = encoded(name, character)
-        if spaced and unicodedata.category(character)[0] in "PS":
+        if spaced and unicodedata.category(character)[0] in "PS" and character not in "'\u2019":
             own = PART_BREAK + own + PUNCTUATION_END
         elif _UNSPACED.match(character):
             own = PART_BREAK + own + PART_BREAK
-        elif _UNSPACED_LEAD.match(character):
+        elif len(own) == 1 and own >= b"\xe0":  # a byte piece, which may start either of those
             own = PART_BREAK + own
+        elif len(own) == 1 and b"\x80" <= own < b"\xc0":  # or end it
+            own += PART_BREAK
         marked.append(own)
     return b"".join(marked)
 
@@ -45,17 +47,25 @@ class HotSpeller:
             WORD_BREAK.join(parted("tokens", text, self._spaced) for text in texts)
             for texts in tokens
         ]
-        self._parts = Pieces(self.spellings)
+        self._pieces = Pieces(spellings_of(tokens))
         self._tokens = Pieces(encoded("tokens", texts[0]) for texts in tokens)
+        self._characters = set("".join(text for texts in tokens for text in texts))
 
     def phrase(self, text: str) -> Phrase | None:
         """In a letter case that the tokens have, or None if they cannot spell it."""
         for cased in (text, text.lower(), text.upper()):
-            marked = [parted("hotwords", word, self._spaced) for word in self._words(cased)]
-            words = [[*filter(None, ANY_BREAK.split(word))] for word in marked]
-            if words and all(self._parts.of(part) for parts in words for part in parts):
-                return words
+            words = self._words(cased)
+            if words and all(self._pieces.of(encoded("hotwords", word)) for word in words):
+                return [*map(self._parts, words)]
         return None
+
+    def _parts(self, word: str) -> list[bytes]:
+        """A character that no token holds comes in byte pieces."""
+        spelled = "".join(
+            own if own in self._characters else own.encode().decode("ascii", "surrogateescape")
+            for own in word
+        )
+        return [*filter(None, re.split(b"[\xfd\xfe]", parted("hotwords", spelled, self._spaced)))]
 
     def _words(self, text: str) -> list[str]:
         if self._delimiter is not None:
@@ -68,24 +78,27 @@ class HotSpeller:
 
 
 def automaton(
-    phrases: Iterable[Phrase],
-) -> tuple[list[tuple[int, float, float]], list[tuple[int, bytes, int, float, float]]]:
+    phrases: Iterable[Phrase], spaced: bool
+) -> tuple[list[tuple[int, float, float, bool]], list[tuple[int, bytes, int, float, float]]]:
     """The states and steps, as `Scorer` takes them. A state is some first parts of a phrase."""
     onward: list[dict[bytes, int]] = [{}]
     matched = [0.0]  # words in each state; a word's parts share it evenly
     whole: dict[int, int] = {}  # words in the states that are phrases
+    word_ends = set()
     for words in phrases:
         state = 0
         for before, parts in enumerate(words):
-            for count, part in enumerate(parts, 1):
+            space = [(0, WORD_BREAK)] if spaced and before else []
+            for count, part in [*space, *enumerate(parts, 1)]:
                 state = onward[state].setdefault(part, len(onward))
                 if state == len(onward):
                     onward.append({})
                     matched.append(0)
                 matched[state] = max(matched[state], before + count / len(parts))
+            word_ends.add(state)
         whole[state] = max(whole.get(state, 0), len(words))
 
-    states, steps = [(0, 0.0, 0.0)] * len(onward), []
+    states, steps = [(0, 0.0, 0.0, False)] * len(onward), []
     queue = [0]  # the shortest first, so that a state's endings come before it
     for state in queue:
         for part, longer in onward[state].items():
@@ -93,9 +106,14 @@ def automaton(
             while ending and part not in onward[ending]:
                 ending = states[ending][0]
             fallback = onward[ending].get(part, 0) if state else 0
-            _, completed, begun = states[fallback]
+            _, completed, begun, _ = states[fallback]
             begun = matched[longer] if onward[longer] else begun
-            states[longer] = (fallback, completed + whole.get(longer, 0), begun)
+            states[longer] = (
+                fallback,
+                completed + whole.get(longer, 0),
+                begun,
+                longer in word_ends,
+            )
             steps.append((state, part, longer, matched[state], matched[longer]))
             queue.append(longer)
     return states, steps

@@ -8,7 +8,6 @@ from .._checks import warn
 
 # As in search/scorer.pyx.
 PUNCTUATION_END, PART_BREAK, WORD_BREAK = b"\xfd", b"\xfe", b"\xff"
-ANY_BREAK = re.compile(b"[\xfd-\xff]")
 _SAMPLE = 200  # of a model's words, to see whether the tokens suit it
 _FEWEST_LETTERS = 4  # in a model that is taken for one of letters
 
@@ -36,13 +35,18 @@ def split_tokens(tokens: Iterable[str], blank: int, delimiter: str | None) -> li
     return [[text, ""] if delimiter is None else text.split(delimiter) for text in texts]
 
 
+def spellings_of(tokens: list[list[str]]) -> list[bytes]:
+    """Of `split_tokens`."""
+    return [WORD_BREAK.join(encoded("tokens", text) for text in texts) for texts in tokens]
+
+
 class Pieces:
     """What the tokens' spellings hold between their breaks, and where in a word each may stand."""
 
     def __init__(self, spellings: Iterable[bytes]) -> None:
         self._breaks: dict[bytes, set[tuple[bool, bool]]] = {}  # before and after each piece
         for spelling in spellings:
-            pieces = ANY_BREAK.split(spelling)
+            pieces = spelling.split(WORD_BREAK)
             for n, piece in enumerate(pieces):
                 self._breaks.setdefault(piece, set()).add((n > 0, n < len(pieces) - 1))
         self._longest = max(map(len, self._breaks))
@@ -78,6 +82,7 @@ def warn_if_unsuited(spellings: list[bytes], vocabulary: bytes, spaced: bool) ->
     has_words = any(len(word) > 1 and word[0] + word[-1] != "<>" for word in sample)
     if 2 * len(missed) > len(sample):
         advice = "check their letter case and script"
+        advice = advice if spaced else "each token is a word here, so use a model of tokens"
         for case in (str.lower, str.upper):
             if 2 * sum(bool(pieces.of(case(word).encode())) for word in missed) > len(missed):
                 advice = "the letter case differs, so change that of the tokens"
@@ -89,5 +94,6 @@ def warn_if_unsuited(spellings: list[bytes], vocabulary: bytes, spaced: bool) ->
     elif spaced and not has_words and len(letters) >= max(_FEWEST_LETTERS, len(sample) / 2):
         warn(
             "the model's words are single letters, so it will part all letters by spaces: "
-            "use a model of words, or pass word_delimiter=None to make each token a word"
+            "use a model of words, pass word_delimiter=None to make each token a word, or put "
+            "the delimiter before each token that is one"
         )

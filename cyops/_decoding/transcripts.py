@@ -47,23 +47,25 @@ class Transcriber:
                 f"{self._subword!r} can spell a text in many ways"
             )
         labels: list[int] = []
-        text = unicodedata.normalize("NFC", text) if set(text) - self._letters.keys() else text
         for word in text.replace(self._delimiter or " ", " ").split():
             if labels and self._delimiter is not None:
-                labels += self._spaces[:1] or self._letter(name, " ")
+                labels += self._spaces[:1] or self._word(name, " ")
             elif labels and " " in self._letters:
                 labels.append(self._letters[" "])
-            for letter in word:
-                labels += self._letter(name, letter)
+            labels += self._word(name, word)
         return labels
 
-    def _letter(self, name: str, letter: str) -> list[int]:
-        for form in ("NFC", "NFD"):
-            for cased in (letter, letter.lower(), letter.upper()):
-                letters = unicodedata.normalize(form, cased)
-                if all(map(self._letters.__contains__, letters)):
-                    return [self._letters[own] for own in letters]
-        raise ValueError(f"{name} must have only letters that the tokens can spell, got {letter!r}")
+    def _word(self, name: str, word: str) -> list[int]:
+        """As it is if the tokens can spell it so; else in another form, or letter by letter."""
+        lower = word.replace("\u0130", "i").lower()  # or a Turkish capital would keep its dot
+        for cased in (word, lower, word.upper()):
+            for form in (cased, *(unicodedata.normalize(form, cased) for form in ("NFC", "NFD"))):
+                if all(letter in self._letters for letter in form):
+                    return [self._letters[letter] for letter in form]
+        if len(word) == 1:
+            raise ValueError(f"{name} must have only letters that the tokens spell, got {word!r}")
+        letters = unicodedata.normalize("NFC", word)
+        return [label for letter in letters for label in self._word(name, letter)]
 
     def paths(
         self, logits: Array, lod: LoD, texts: list[list[int]]

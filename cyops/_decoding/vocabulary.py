@@ -10,10 +10,13 @@ from .spelling import strings
 
 _BLANKS = ("<blk>", "<blank>", "[blank]", "<ctc_blank>")
 _LIKELY_BLANKS = ("", "<pad>", "[pad]")  # if there is none of those
+_BLANK_WORDS = ("blank", "blk", "eps", "ε", "ϵ")  # that are no mistake at class 0
 _LONE_MARKS = (" ", "|", "▁", "<space>", "<SPACE>")  # tokens that may stand between words
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CONTINUATION = re.compile(r"##[^#].*|###")
 _FILE_LINE = re.compile(r"(?s).*\n|.+\s-?[0-9.]+")
+_UNSURE_MARKS = ("Ġ", "_")  # the first comes with other stand-ins for bytes; the second may be text
+_RARE = 0.05  # a mark in a smaller share of the tokens does not outweigh one that stands alone
 _MOST_GAPS = 1000  # classes that a dict may leave out
 
 # Marks that the search does not know: how a token shows one, and the token with spaces instead.
@@ -42,9 +45,10 @@ def checked_tokens(name: str, tokens: Any) -> tuple[str, ...]:
             f"{name} must be a list in the order of the classes, got {type(tokens).__name__}; "
             f"for a dict from tokens to classes, {advice}"
         )
-    source = getattr(tokens, "mapping", None)  # of a dict's keys or values
+    source = getattr(tokens, "mapping", None) or {}  # of a dict's keys or values
     for numbers in (source.values(), source.keys()) if isinstance(source, Mapping) else ():
-        if all(hasattr(n, "__index__") for n in numbers) and [*numbers] != sorted(numbers):
+        are_classes = all(hasattr(n, "__index__") and n < 2 * len(source) for n in numbers)
+        if are_classes and len({*numbers}) == len(source) and [*numbers] != sorted(numbers):
             raise ValueError(
                 f"{name} must be in the order of the classes, but their dict is not; {advice}"
             )
@@ -61,6 +65,8 @@ def _listed(vocab: Any) -> list[str]:
         return tokens
     by_class: dict[int, str] = {}
     for token, value in zip(strings("vocab's keys", vocab), vocab.values(), strict=True):
+        if isinstance(value, Mapping):
+            raise TypeError(f"vocab must be that of one language, such as vocab[{token!r}]")
         label = integer(f"vocab[{token!r}]", value, minimum=0)
         if by_class.setdefault(label, token) != token or label >= len(vocab) + _MOST_GAPS:
             raise ValueError(f"vocab must number its classes from 0, got {label} for {token!r}")
@@ -75,12 +81,14 @@ def _possible_blanks(tokens: Sequence[str]) -> list[int]:
 def _possible_marks(tokens: Sequence[str]) -> list[str]:
     """The ways in which the tokens may mark words."""
     pieces = [token for token in tokens if len(token) > 1 and not is_special(token)]
-    counts = {mark: sum(mark in piece for piece in pieces) for mark in "▁ Ġ"}
+    counts = {mark: sum(mark in piece for piece in pieces) for mark in ("▁", " ", "</w>")}
+    counts |= {mark: sum(piece[0] == mark for piece in pieces) for mark in _UNSURE_MARKS}
     counts |= {mark: sum(map(bool, map(has, pieces))) for mark, (has, _) in _TRANSLATIONS.items()}
     commonest = max(counts, key=counts.__getitem__)
-    if counts[commonest]:
-        return [commonest]
     marks = [mark for mark in _LONE_MARKS if mark in tokens]
+    if counts[commonest]:
+        is_rare = counts[commonest] < _RARE * len(tokens)
+        return [commonest, *(mark for mark in marks if is_rare and mark != commonest)]
     # An OCR model's alphabet has a bar as one symbol among others.
     if "{" in tokens and "}" in tokens and not {"<pad>", "[PAD]"} & set(tokens):
         return [" "] if " " in marks else [*marks, "none"] * bool(marks)
@@ -116,7 +124,7 @@ def read_vocab(vocab: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     tokens[blank] = tokens[blank] if is_special(tokens[blank]) else ""
 
     marks = [options["word_delimiter"]] if "word_delimiter" in options else _possible_marks(tokens)
-    if len(marks) > 1 or (marks == ["Ġ"] and "word_delimiter" not in options):
+    if len(marks) > 1 or ("word_delimiter" not in options and {*marks} & {*_UNSURE_MARKS}):
         raise ValueError(
             f"word_delimiter must be given, as vocab may mark words with {marks[0]!r} or otherwise"
         )
@@ -135,10 +143,10 @@ def warn_if_misread(
 ) -> None:
     """Of signs that the constructor's defaults do not suit these tokens."""
     cure = "or use CTCDecoder.from_vocab"
-    first, blanks = tokens[0], _possible_blanks(tokens)
+    first, blanks = tokens[0], _possible_blanks(tokens) or [len(tokens) - 1] * (tokens[-1] == "_")
     if blank == 0 and blanks and blanks[0] != 0:
-        is_text = not is_special(first) and first.lower() not in ("_", "-", "blank", "ε")
-        if is_text or tokens[blanks[0]].lower() in _BLANKS:
+        is_text = first.lstrip("▁").isalnum() or first in (*_LONE_MARKS, "'")
+        if (is_text and first.lower() not in _BLANK_WORDS) or tokens[blanks[0]].lower() in _BLANKS:
             warn(f"blank is 0, so {first!r} is never written: pass blank={blanks[0]}, {cure}")
     texts = [token for label, token in enumerate(tokens) if label != blank]
     if piece := next(filter(_BYTE_PIECE.fullmatch, texts), None):

@@ -43,7 +43,7 @@ class Scorer:
         blank: int,
         spaced: bool,
         model: Ngrams | None,
-        phrases: list[tuple[int, float, float]],  # the fields of HotPhrase
+        phrases: list[tuple[int, float, float, bool]],  # the fields of HotPhrase
         # A phrase, a part, the phrase that they make, and the words in the one and in the other.
         hot_parts: list[tuple[int, bytes, int, float, float]],
         lm_weight: float,

@@ -63,6 +63,16 @@ def test_batch_mates_padding_and_threads_change_nothing(rng):
     assert DECODER.align(logits[:0], [], []) == []
 
 
+@pytest.mark.parametrize(
+    ("said", "text"),
+    [("ন\u09df|ন", "ন\u09df ন"), ("οδος", "ΟΔΟΣ"), ("il", "İl"), ("aB", "Ab")],
+)
+def test_letters_of_other_scripts(said, text):
+    vocab = ["<pad>", "য", "\u09bc", "\u03c3", *dict.fromkeys("|" + said)]
+    (found,) = CTCDecoder.from_vocab(vocab).align(clean_rows(said, vocab), None, [text])
+    assert found.text == said.replace("|", " ")
+
+
 def test_subwords_need_their_labels():
     vocab = ["<blk>", "▁the", "▁caf", "<0xC3>", "<0xA9>"]
     decoder, logits = CTCDecoder.from_vocab(vocab), clean_rows(vocab[1:], vocab)

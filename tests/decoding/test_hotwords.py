@@ -28,7 +28,7 @@ def bonus(said, tokens, hotwords, **options):
     return round((hot.score - plain.score) / 7, 4)
 
 
-@pytest.mark.parametrize("text", ["oral Carla, now", 'no "Carla".', "Carla's", "an-Carla"])
+@pytest.mark.parametrize("text", ["oral Carla, now", 'no "Carla".', "an-Carla"])
 def test_punctuation_bounds_a_hot_word_and_stays(text):
     found = CTCDecoder(LETTERS, hotwords=["Karla"])(with_doubt(text, LETTERS, "C", "K"))
     assert found[0][0].text == text.replace("C", "K")
@@ -46,6 +46,9 @@ def test_a_hot_word_with_punctuation_needs_no_place_in_the_model(tmp_path):
         ("Karlas oKarla", ["Karla"], 0),
         ("O'Baron, now", ["O'Baron"], 1),
         ("O'Baro now", ["O'Baron"], 0),
+        ("O' Baron Karla's", ["O'Baron", "Karla"], 0),
+        ("an-Baron an- Baron an - Baron", ["an-Baron"], 1),
+        ("an-Baron", ["an - Baron", "an Baron"], 0),
         ("C++ C+ C", ["C++"], 1),
         ("no Karla, now", ["no Karla", "Karla, now"], 4),
         ("a a a a", ["a a", "a a a"], 12),
@@ -63,18 +66,35 @@ def test_scripts_without_spaces(delimiter):
         assert bonus(said, HAN, ["张三丰"], word_delimiter=delimiter) == (1 if delimiter else 2)
 
 
+def test_a_hot_word_decides_where_its_spaces_go():
+    for said, hotword in [("张 三", "张三"), ("张三", "张 三")]:
+        assert (bonus(said, HAN, [hotword]), bonus(hotword, HAN, [hotword])) == (
+            0,
+            len(hotword) - 1,
+        )
+
+
+@pytest.mark.parametrize("word", ["an", "an-", "Baron", "an-Baron-an", "an-Baron'", "张"])
+def test_a_closed_model_lets_no_fragment_of_a_hot_word_through(tmp_path, word):
+    tokens, lm = [*LETTERS, "张", "三"], closed_model(tmp_path, ["no", "now"])
+    decoder = CTCDecoder(tokens, lm=lm, hotwords=["an-Baron", "张三"])
+    assert word not in decoder(clean_rows(f"no {word} now", tokens))[0][0].text.split()
+
+
 def test_other_words_beside_such_a_script():
     assert bonus("我ab啊 aab啊", HAN, ["ab"]) == 1
 
 
-def test_a_hot_word_in_byte_pieces():
+@pytest.mark.parametrize(
+    ("text", "hotword"),
+    [("我张三我", "张三"), ("三张a", "三张"), ("สวัสดีคร", "วัส"), ("a€a", "a€"), ("aé a", "aé")],
+)
+def test_a_hot_word_in_byte_pieces(text, hotword):
     vocab = ["<blk>", "▁", "我", "三", *(f"<0x{byte:02X}>" for byte in range(256))]
-    said = ["▁", "我", *(f"<0x{byte:02X}>" for byte in "张".encode()), "三", "我"]
-    plain, hot = (
-        CTCDecoder.from_vocab(vocab, hotwords=words)(5 * clean_rows(said, vocab))[0][0]
-        for words in ([], ["张三"])
-    )
-    assert (hot.text, hot.score) == ("我张三我", pytest.approx(plain.score + 7))
+    spelled = [[c] if c in vocab else [vocab[4 + byte] for byte in c.encode()] for c in text]
+    logits = 5 * clean_rows([token for tokens in spelled for token in tokens], vocab)
+    plain, hot = (CTCDecoder.from_vocab(vocab, hotwords=h)(logits)[0][0] for h in ([], [hotword]))
+    assert (hot.text, hot.score) == (text, pytest.approx(plain.score + 7))
 
 
 def test_spaces_in_a_phrase_part_its_tokens():

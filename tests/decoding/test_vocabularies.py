@@ -1,6 +1,7 @@
 """`from_vocab` reads vocabularies as they are shipped, and the constructor warns of mistakes."""
 
 import pickle
+from string import ascii_lowercase
 
 import pytest
 from support.ngrams import clean_rows, closed_model
@@ -20,6 +21,7 @@ SHIPPED = {  # the vocabulary, its blank, what is said, and the text
     "bad bytes": (BYTES, 0, ["▁", "<0xA9>", "▁", "<0xFF>", "▁caf", "<0xC3>"], "� � caf�"),
     "WordPiece": (WORDPIECE, 0, ["the", "play", "##ing", "#", "###"], "the playing ##"),
     "suffixes": (["<blank>", "play@@", "ing", "the"], 0, ["the", "play@@", "ing"], "the playing"),
+    "word ends": (["<pad>", "the</w>", "c", "</w>"], 0, ["the</w>", "c", "</w>"], "the c"),
     "sherpa": (["<blk>", "<pad>", "▁A", "B", "#0", "#1"], 0, ["▁A", "#0", "B", "▁A"], "AB A"),
     "ESPnet": (["<blank>", "<space>", "a", "<sos/eos>"], 0, ["a", "<space>", "a"], "a a"),
     "OCR": (["<BLANK>", "a", "{", "|", "}", "<", ">", " "], 0, "a|a <>", "a|a <>"),
@@ -51,6 +53,8 @@ def test_a_blank_after_the_last_token_is_appended():
     vocab = [" ", "a", "b"]
     assert best(CTCDecoder.from_vocab(vocab, blank=3), "a b", " ab_", 3).text == "a b"
     assert vocab == [" ", "a", "b"]
+    with pytest.raises(ValueError, match=r"shape \(rows, 3\).*blank=len\(vocab\)"):
+        best(CTCDecoder.from_vocab(vocab, blank=-1), "a b", " ab_", 3)
 
 
 def test_options_win(tmp_path):
@@ -72,12 +76,14 @@ def test_options_win(tmp_path):
         (["", " ", "|", "a"], ValueError, "word_delimiter must be given"),
         (["", "{", "|", "}"], ValueError, "word_delimiter must be given"),
         (["<pad>", "Ġthe", "s"], ValueError, "word_delimiter must be given"),
+        (["<pad>", "_the", "s"], ValueError, "word_delimiter must be given"),
+        (["<pad>", "|", "t s", *ascii_lowercase], ValueError, "word_delimiter must be given"),
         (["", "a", "<0xC3>"], ValueError, "word_delimiter must be given"),
         (["<blk> 0", "▁A 1", ""], ValueError, "a file's lines"),
         (["<blk>\n", "a\r\n", "b"], ValueError, "a file's lines"),
         ({"": 0, "a": 0}, ValueError, "number its classes from 0, got 0 for 'a'"),
         ({"": 0, "a": 10**12}, ValueError, "number its classes from 0"),
-        ({"eng": {"<pad>": 0}}, TypeError, r"vocab\['eng'\] must be an integer"),
+        ({"eng": {"<pad>": 0}}, TypeError, r"one language, such as vocab\['eng'\]"),
         ({0: "<pad>"}, TypeError, "vocab's keys must hold strings"),
         ("vocab.json", TypeError, "json.load"),
     ],
@@ -93,12 +99,14 @@ def test_a_dicts_view_must_be_in_the_order_of_the_classes(make):
         with pytest.raises(ValueError, match="in the order of the classes"):
             make(view)
     assert best(make({"": 0, "a": 1}.keys()), "a", "_a").text == "a"
+    assert best(make({"": 90, "a": 7}.keys()), "a", "_a").text == "a"  # counts, not classes
 
 
 @pytest.mark.parametrize(
     ("tokens", "options", "message"),
     [
         (["a", "c", "t", " ", ""], {}, "'a' is never written: pass blank=4, or use .*from_vocab"),
+        ([" ", "a", "_"], {}, "pass blank=2"),
         (["<unk>", " ", "a", "<blk>"], {}, "pass blank=3"),
         (WAV2VEC2, {}, r"pass word_delimiter='\|', or use .*from_vocab"),
         (["", "▁a", "b"], {}, "pass word_delimiter='▁'"),
@@ -120,6 +128,7 @@ def test_the_constructor_names_the_cure(tokens, options, message):
         (["-", "", "|", "a"], {"word_delimiter": "|"}),
         (["blank", "北", "{", "|", "}"], {}),
         (["", "A", "C", "G", "T"], {}),
+        (["~", "", " ", "a"], {}),
         ("NACGT", {}),
     ],
 )

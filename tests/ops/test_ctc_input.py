@@ -84,7 +84,9 @@ def test_a_list_of_label_lists_is_sent_to_pack(logits, labels):
         cyops.ctc_loss(logits, [20, 2], labels, None)
 
 
-@pytest.mark.parametrize("mask", [np.ones((2, 3), int), np.ones((2, 3), bool), [[True] * 3]])
+@pytest.mark.parametrize(
+    "mask", [np.ones((2, 3), int), np.ones((2, 3), bool), [[True] * 3], [[1, 1, 0]]]
+)
 def test_a_mask_as_lod_is_sent_to_indexing(mask):
     x = np.zeros((len(mask), 3, 4))
     for call in (DECODER, cyops.ctc_greedy_decode, cyops.GRU(4, 2)):

@@ -17,7 +17,7 @@ cdef double nth_largest(double* values, Py_ssize_t count, Py_ssize_t n) noexcept
     cdef Py_ssize_t above, equal, i
     cdef double pivot, value
     while True:
-        pivot = values[count // 2]
+        pivot = values[hash_pair(count, n) % count]  # as if at random, whatever their order
         above = 0
         for i in range(count):
             value = values[i]

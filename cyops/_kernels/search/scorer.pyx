@@ -24,6 +24,7 @@ cdef struct HotPhrase:  # some first parts of a hot phrase; number 0 has none
     int32_t fallback    # its longest proper ending that is a HotPhrase too
     float completed     # words in the phrases that end here
     float begun         # words so far of the longest phrase that may go on
+    bint ends_word      # whether its last part is the last of a word
 
 cdef struct Scoring:
     Py_ssize_t classes, blank
@@ -47,7 +48,7 @@ cdef struct TextState:
     double promise
     int32_t phrase
     bint hot         # whether the open part may become a hot one
-    bint warm, cold  # whether a closed part of the word was hot; neither hot nor punctuation
+    bint warm, cold  # whether the word holds a whole hot one; more than that and punctuation
     bint unlisted    # whether no word of the model starts like it
     uint32_t next_bytes  # those with which a word of the model goes on
     WordHistory history
@@ -96,7 +97,7 @@ cdef inline double close_part(
     cdef const HashSlot* hot = hot_match(rules, text, True)
     if text.part != EMPTY_WORD:
         text.phrase = hot.extra.phrase if hot else 0
-        text.warm |= hot != NULL
+        text.warm = rules.phrases[text.phrase].ends_word if hot else text.warm
         text.cold |= hot == NULL and not is_punctuation
         text.part = EMPTY_WORD
     return rules.hotword_weight * rules.phrases[text.phrase].completed if hot else 0
@@ -109,9 +110,12 @@ cdef void weigh_word(const Scoring* rules, TextState* text) noexcept nogil:
     cdef TextState closed = text[0]
     text.weighed = True
     text.earnings = close_part(rules, &closed, False)
+    cdef bint is_hot = closed.warm and not closed.cold
+    if closed.phrase and rules.spaced:  # a phrase's spaces are parts too
+        closed.part = hash_byte(EMPTY_WORD, WORD_BREAK)
+        close_part(rules, &closed, True)
     text.next_phrase = closed.phrase
     text.listed_as = text.word
-    cdef bint is_hot = closed.warm and not closed.cold
     if model:
         slot = NULL if text.unlisted else look_up(model.words, text.word)
         alone = slot.score if slot else unlisted_score(model, is_hot)
@@ -251,7 +255,7 @@ cdef class Scorer:
     ):
         cdef bytes joined = b"".join(spellings)
         offsets = np.cumsum([0, *map(len, spellings)], dtype=np.int64)
-        phrase_array = np.array(phrases, "i4,f4,f4").view(np.int32)
+        phrase_array = np.array(phrases, "i4,f4,f4,i4").view(np.int32)
         slots = slots_for(2 * sum([len(step[1]) for step in hot_parts]))
         self.held = joined, offsets, phrase_array, slots, model
         self.rules.classes = len(spellings)
