@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._checks import Array, integer, number, real_array
+from .._checks import Array, clean, compute_dtype, integer, number
 from .._lod import Indices, LoD, LoDLike
 from .._ops.ctc import row_normalisers
 from .._ops.ctc_arguments import checked_blank, ragged_logits
@@ -233,7 +233,8 @@ class CTCDecoder:
     ) -> tuple[Array, LoD, Array]:
         """Ragged logits, their lod and their normalisers."""
         classes = len(self._config["tokens"])
-        shape = np.shape(logits := real_array("logits", logits))
+        logits = clean("logits", logits, compute_dtype(logits=logits))
+        shape = logits.shape
         if shape == (0,):  # an empty list has no width
             logits = logits.reshape(0, classes)
         elif len(shape) < 2 or shape[-1] != classes:
@@ -305,7 +306,8 @@ class CTCDecoderStream(Stream):
     def _search(
         self, beam: "Beam", logits: ArrayLike, nbest: int, ends: bool
     ) -> tuple[list[CTCHypothesis], "Beam"]:
-        if (logits := real_array("logits", logits)).ndim > 2:
+        logits = clean("logits", logits, compute_dtype(logits=logits))
+        if logits.ndim > 2:
             classes = len(self._decoder._config["tokens"])
             raise ValueError(f"logits must have shape (rows, {classes}), got {logits.shape}")
         rows, beam = self._decoder._checked(logits, None, None), beam.copy()

@@ -239,6 +239,7 @@ def test_input_as_users_hold_it(decoder, speech):
     x = speech[:40].astype(np.float16).astype(np.float32)
     for hold in [*AWKWARD.values(), np.float16]:
         assert decoder(hold(x)) == decoder(x)
+    assert decoder(list(x)) == decoder(np.float64(x))
     for wider in (x.tolist(), np.float64(x) + 1000):
         ((best,),), ((want,),) = decoder(wider), decoder(x)
         assert (best.text, best.score) == (want.text, pytest.approx(want.score, abs=1e-4))
