@@ -65,6 +65,17 @@ class Recurrent(Case):
         """rnn_grad is given the forward pass's states, so that pass is timed for nobody."""
         return self.gradient and self.cell == "RNN" and self.call == "operator"
 
+    @property
+    def spoiled_by_padding(self) -> bool:
+        """Unmasked, the reverse direction starts in the padding of all but the longest sequence."""
+        return self.ragged and self.directions == 2
+
+    def rows_despite_padding(self) -> slice:
+        """Return the rows that are right without a mask."""
+        longest = int(np.argmax(self.lengths))
+        start = sum(self.lengths[:longest])
+        return slice(start, start + max(self.lengths)) if self.spoiled_by_padding else slice(None)
+
     def suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: self.directions]
 
@@ -300,6 +311,15 @@ LAYERS = [
     Recurrent("gru333b3", "GRU", 90, 333, 1, 1, between(3, 50, 90), neighbour=True),
     Recurrent("rnn200b37", "RNN", 150, 200, 2, 2, (70,) * 37, neighbour=True),
 ]
+SERIES = [  # forecasting and sensor models: few inputs, few units and no padding
+    Recurrent("lstm1to32", "LSTM", 1, 32, 1, 1, (96,) * 64),
+    Recurrent("lstm8to64", "LSTM", 8, 64, 1, 1, (48,) * 32),
+    Recurrent("lstm10to30x2", "LSTM", 10, 30, 2, 1, (80,) * 64),
+    Recurrent("gru4to32", "GRU", 4, 32, 1, 1, (24,) * 128),
+    Recurrent("lstm3to50", "LSTM", 3, 50, 1, 1, (61,) * 37, neighbour=True),
+    Recurrent("lstm13to21x2", "LSTM", 13, 21, 2, 1, (45,) * 100, neighbour=True),
+    Recurrent("gru7to45", "GRU", 7, 45, 1, 1, (33,) * 75, neighbour=True),
+]
 SHORT_CALLS = ("tiny", "frame")  # whose time is not in their arithmetic
 LAYER = {case.name: case for case in LAYERS}
 TRAINING = [replace(case, gradient=True) for case in LAYERS if len(case.lengths) > 1]
@@ -350,6 +370,8 @@ GROUPS: dict[str, list[Case]] = {
     },
     "step": [replace(LAYER["frame"], call="step")],
     "training": [*TRAINING],
+    "series": [*SERIES],
+    "series_training": [replace(case, gradient=True) for case in SERIES],
     "row_conv": [*ROW_CONV],
     "row_conv_grad": [replace(case, gradient=True) for case in ROW_CONV],
     "log_softmax": [

@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from perf.cases import Arrays, Case
+from perf.cases import Arrays, Case, Recurrent
 
 PEAK_FLOPS_PER_THREAD = 1_000_000_000  # the work in one call of the "peak" contender
 TOLERANCES = {"int8": 0.1, "int16": 1e-3}  # enough to tell rounding from a wrong result
@@ -46,6 +46,10 @@ def exportable(case: Case) -> bool:
     return not case.gradient and not drop_in(case)
 
 
+def is_layer(case: Case) -> bool:
+    return isinstance(case, Recurrent) and case.call == "layer"
+
+
 CONTENDERS = {
     "cyops": Contender("cyops_arrays", "ours", ("cyops",), lambda case: not drop_in(case)),
     "cyops.torch": Contender(
@@ -58,6 +62,7 @@ CONTENDERS = {
         "pytorch", "peer", ("torch",), lambda case: case.group != "silero" and not drop_in(case)
     ),
     "torch.nn": Contender("torch_modules", "peer", ("torch",), drop_in),
+    "jax": Contender("jax_scan", "peer", ("jax",), is_layer),
     "onnxruntime": Contender("onnx_runtime", "peer", ("onnx", "onnxruntime"), exportable),
     "openvino": Contender(
         "open_vino",

@@ -87,16 +87,14 @@ def module_entry(
         y = forward()
         return {"y": y, **backward(y)} if case.gradient else {"y": y}
 
-    # The reverse direction starts in the padding, which spoils all but the longest sequence.
-    spoiled = case.ragged and case.directions == 2 and not packed
-    longest = max(sequences, key=len)
+    spoiled = case.spoiled_by_padding and not packed
 
     def read(results: dict[str, torch.Tensor]) -> Arrays:
         arrays = {key: result.detach().numpy() for key, result in results.items()}
         by_row: Arrays = {key: arrays[key][positions] for key in ("x", "y") if key in arrays}
         return by_row if spoiled else arrays | by_row
 
-    rows = slice(int(longest[0]), int(longest[-1]) + 1) if spoiled else slice(None)
+    rows = case.rows_despite_padding() if spoiled else slice(None)
     return Entry(name, partial(backward, forward()) if case.backward_only else run, read, rows)
 
 
