@@ -39,10 +39,13 @@ cdef inline void tile(const Tile* p, const real* ahead, int rows, int vectors) n
     cdef Py_ssize_t b_offsets[TILE_VECTORS]
     cdef bint tall = rows >= TILE_ROWS // 2
     cdef int i, j
+    cdef Rows c = p.c
+    cdef real* row
     for i in range(rows):
+        row = step_row(&c.data, c.stride)
         for j in range(vectors):
             sums[i][j] = splat(0)
-            prefetch(row_at(p.c, i) + j * LANES)
+            prefetch(row + j * LANES)
     hold_offsets(a_offsets, rows, p.a.stride)
     hold_offsets(b_offsets, vectors, p.b.stride)
     cdef real* a_k = p.a.data
@@ -67,13 +70,17 @@ cdef inline void tile(const Tile* p, const real* ahead, int rows, int vectors) n
         step_row(&a_k, a_step)
         step_row(&b_k, LANES)
         step_row(&near, LANES)
-    if p.addend.data != NULL:
+    cdef Rows addend = p.addend
+    if addend.data != NULL:
         for i in range(rows):
+            row = step_row(&addend.data, addend.stride)
             for j in range(vectors):
-                sums[i][j] = sums[i][j] + load(row_at(p.addend, i) + j * LANES)
+                sums[i][j] = sums[i][j] + load(row + j * LANES)
+    c = p.c
     for i in range(rows):
+        row = step_row(&c.data, c.stride)
         for j in range(vectors):
-            store(row_at(p.c, i) + j * LANES, sums[i][j])
+            store(row + j * LANES, sums[i][j])
 
 
 cdef inline void tile_of_height(const Tile* p, const real* ahead, int rows) noexcept nogil:

@@ -71,6 +71,16 @@ cdef void place_weights(Weights* weights, Arena* arena, bint biased) noexcept:
         weights.bias.data = take_rows(arena, 1, strip_count * LANES).data
 
 
+cdef void place_joined(Weights* first, Weights* second, Arena* arena, bint biased) noexcept:
+    """Of reals, as one matrix: `first_rows` of the first may go on into the second."""
+    first.depth += second.depth
+    place_weights(first, arena, biased)
+    first.depth -= second.depth
+    first.packed = first_rows(&first.packed, first.depth)
+    second.packed = first_rows(&first.packed, second.depth)
+    second.packed.strips.data += first.depth * LANES
+
+
 cdef inline Range strips_of(const Weights* weights, Range blocks) noexcept nogil:
     return Range(blocks.start * weights.gates, blocks.stop * weights.gates)
 

@@ -5,6 +5,9 @@
 # in large products. Chunks depend on the lengths alone and each thread owns its outputs, so the
 # bits do not depend on the threads.
 
+cdef enum:
+    MOST_PREFETCHED_BYTES = 4096
+
 cdef struct BackwardJob:
     const Batch* batch
     int direction_count
@@ -66,6 +69,18 @@ cdef void read_step(const Backward* self, EveryNth active, Py_ssize_t step) noex
             self.shared.x_rows[chunk_row] = row
 
 
+cdef inline void prefetch_step(
+    const Backward* self, const Sequence* sequence, Py_ssize_t step
+) noexcept nogil:
+    """Small records of many sequences are too scattered for the CPU to fetch them ahead."""
+    cdef Py_ssize_t size = self.cell.record_size
+    cdef Py_ssize_t row = row_of(self.batch, sequence, step, self.cell.reverse)
+    if size * sizeof(real) <= MOST_PREFETCHED_BYTES:
+        prefetch_blocks(record_of(self.io.tape, sequence, step), Range(0, size // LANES))
+        prefetch_blocks(row_at(self.io.dy, row), self.output_blocks)
+        prefetch_to_l2(row_at(self.x, row))
+
+
 cdef void backward_phase(
     const Backward* self, int phase, EveryNth active, Py_ssize_t step
 ) noexcept nogil:
@@ -79,6 +94,8 @@ cdef void backward_phase(
     for i in range(active.count):
         chunk_row = nth(active, i)
         row.record = record_of(self.io.tape, backward_sequence(self, i), step)
+        if phase == HIDDEN and step > 0:
+            prefetch_step(self, backward_sequence(self, i), step - 1)
         row.dh = row_at(self.own.dh, i)
         row.dm = row_at(self.own.dm, i) if two_phases else row.dh
         row.dc = row_at(self.own.dc, i)

@@ -11,6 +11,13 @@ cdef enum:  # a cell's weights; the last two also name the phases
     SECOND  # an LSTM's projection, or the late gates' part of the recurrent weights
     MATRICES
 
+cdef enum:
+    # A small cell with few inputs is joined: one product takes x and h, as a product of its own
+    # would cost the inputs more in moves than in arithmetic. That changes the order of summation,
+    # so it must depend on the cell alone.
+    MOST_JOINED_INPUTS = 16
+    MOST_JOINED_UNITS = 64
+
 cdef struct Traits:
     # All that the drivers may know about a kind of cell.
     int gates                 # the candidate counts as one
@@ -26,6 +33,7 @@ cdef struct Cell:
     Traits traits
     bint reverse
     bint is_projected
+    bint is_joined
     bint update_keeps_state     # a GRU's update gate weighs the old state, not the candidate
     bint has_finite_recurrence  # so that its product with a zero state is zero
     Activation gate
@@ -45,7 +53,6 @@ cdef struct Upcoming:
     const real* x
     Py_ssize_t x_per_block
     const real* y
-    const real* trace
 
 cdef struct ForwardRow:
     real* z         # the input product, plus the recurrent one unless that is kept apart
@@ -121,4 +128,3 @@ cdef inline void prefetch_upcoming(Upcoming rows, Py_ssize_t block) noexcept nog
     """Among the arithmetic, which hides the wait. All at once, they would stall the core."""
     prefetch_to_l2(rows.x + block * rows.x_per_block)
     prefetch_to_l2(rows.y + block * LANES)
-    prefetch_to_l2(rows.trace + block * LANES)

@@ -48,3 +48,17 @@ cdef Py_ssize_t project_chunk(Forward* self, Py_ssize_t active, Py_ssize_t step)
         x = gathered(self.x, &rows[first], count, self.space.x)
     multiply(self.space.z, weights.bias, x, &matrix, count, strips_of(weights, self.blocks), False)
     return count
+
+
+cdef Py_ssize_t join_inputs(Forward* self, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
+    """In place of that, for a joined cell: puts one step's inputs in front of each h."""
+    cdef Batch batch = self.batch[0]
+    cdef Rows x = self.x
+    cdef Rows target = columns_from(self.space.h[step & 1], -x.stride)
+    cdef bint reverse = self.cell.reverse
+    cdef Py_ssize_t i, row
+    for i in range(active if self.part.member == 0 else 0):
+        row = row_of(&batch, forward_sequence(self, i), step, reverse)
+        copy_reals(row_at(target, i), row_at(x, row), x.stride)
+    self.chunk_steps = 1
+    return active

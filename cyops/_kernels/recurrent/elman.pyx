@@ -9,16 +9,18 @@ cdef inline Traits elman_traits() noexcept:
 
 
 cdef inline void elman_forward(
-    const Cell* cell, bint defaults, ForwardRow row, Range blocks
+    const Cell* cell, bint defaults, const ForwardRow* rows, int count, Range blocks
 ) noexcept nogil:
     cdef Py_ssize_t block, unit
+    cdef ForwardRow row
     cdef vec h
-    for block in range(blocks.start, blocks.stop):
-        unit = block * LANES
-        prefetch_upcoming(row.upcoming, block)
-        h = candidate(cell, defaults, load(row.z + unit), row.record, unit)
-        set_state(cell, row, unit, h)
-        emit(cell, row.trace, unit, h)
+    for row in rows[:count]:
+        for block in range(blocks.start, blocks.stop):
+            unit = block * LANES
+            prefetch_upcoming(row.upcoming, block)
+            h = candidate(cell, defaults, load(row.z + unit), row.record, unit)
+            set_state(cell, row, unit, h)
+            emit(cell, row.trace, unit, h)
 
 
 cdef inline void elman_backward(

@@ -8,22 +8,47 @@ cdef enum:
     # A step goes over its units in passes, so that a product meets its gates while in the cache.
     PASS_STRIPS = 24
     PASS_VECTORS = 576  # few rows take a multiple of PASS_STRIPS, up to this much in all
+    ROWS_AT_ONCE = 8
 
 
-cdef inline Upcoming upcoming_rows(
-    const Forward* self, const Sequence* sequence, Py_ssize_t step
+cdef inline Py_ssize_t rows_ahead(
+    const Forward* self, Py_ssize_t step, Py_ssize_t steps
 ) noexcept nogil:
+    """From a step's row to a later one's, for prefetching. Exact for the longest sequence."""
+    cdef const Sequence* longest = self.batch.sequences
+    cdef Py_ssize_t later = min(step + steps, longest.length - 1)
     cdef bint reverse = self.cell.reverse
-    cdef const real* cached = self.space.c.data
-    cdef Upcoming rows = Upcoming(cached, 0, cached, cached)
-    if step + self.chunk_steps < sequence.length:
-        rows.x = row_at(self.x, row_of(self.batch, sequence, step + self.chunk_steps, reverse))
-        rows.x_per_block = self.x_per_block
-    if step + 1 < sequence.length:
-        rows.y = rows.trace = y_of(self, sequence, step + 1)
-        if self.io.trace.data != NULL:
-            rows.trace = trace_of(self, sequence, step + 1)
-    return rows
+    return row_of(self.batch, longest, later, reverse) - row_of(self.batch, longest, step, reverse)
+
+
+cdef void finish_rows(
+    const Forward* self, int phase, Rows z, Rows product, Rows out, Py_ssize_t active,
+    Py_ssize_t step, Range blocks,
+) noexcept nogil:
+    """The cell's function, on a few rows at a time: one small row would leave the CPU waiting."""
+    cdef Batch batch = self.batch[0]
+    cdef Direction io = self.io[0]
+    cdef bint reverse = self.cell.reverse, is_projected = self.cell.is_projected
+    cdef Rows h = self.space.h[step & 1], c = self.space.c
+    cdef Rows next_x = rows_from(self.x, rows_ahead(self, step, self.chunk_steps), 1)
+    cdef Rows next_y = rows_from(io.y, rows_ahead(self, step, 1), 1)
+    cdef ForwardRow rows[ROWS_AT_ONCE]
+    cdef const Sequence* sequence
+    cdef Py_ssize_t first, i, row
+    cdef real* y
+    cdef int count
+    for first from 0 <= first < active by ROWS_AT_ONCE:
+        count = min(active - first, <Py_ssize_t>ROWS_AT_ONCE)
+        for i in range(first, first + count):
+            sequence = forward_sequence(self, i)
+            row = row_of(&batch, sequence, step, reverse)
+            y = NULL if is_projected else row_at(io.y, row)
+            rows[i - first] = ForwardRow(
+                row_at(z, i), row_at(product, i), row_at(h, i), row_at(c, i), row_at(out, i),
+                record_of(io.tape, sequence, step), y, trace_of(self, sequence, step),
+                Upcoming(row_at(next_x, row), self.x_per_block, row_at(next_y, row)),
+            )
+        cell_forward(self.cell, phase, rows, count, blocks)
 
 
 cdef void forward_phase(
@@ -43,25 +68,18 @@ cdef void forward_phase(
     cdef PackedMatrix matrix = with_panel(&weights.packed, self.space.panel)
     if step == 0 and phase == HIDDEN and self.starts_at_zero:
         matrix = first_rows(&matrix, 0)
+    if phase == HIDDEN and self.cell.is_joined:
+        matrix = first_rows(&self.cell.weights[INPUT].packed, self.cell.inputs + matrix.depth)
+        operand = columns_from(operand, -self.cell.inputs)
+        addend = self.cell.weights[INPUT].bias
     operand = as_operand(&matrix, operand, active, self.space.rounded)
-    cdef Py_ssize_t index, i
+    cdef Py_ssize_t index
     cdef Range blocks
-    cdef const Sequence* sequence
-    cdef real* y
-    cdef ForwardRow row
     for index in range(passes):
         blocks.start = self.blocks.start + (passes - 1 - index if backwards else index) * width
         blocks.stop = min(blocks.start + width, self.blocks.stop)
         multiply(product, addend, operand, &matrix, active, strips_of(weights, blocks), backwards)
-        for i in range(active):
-            sequence = forward_sequence(self, i)
-            y = NULL if self.cell.is_projected else y_of(self, sequence, step)
-            row = ForwardRow(
-                row_at(z, i), row_at(product, i), row_at(self.space.h[step & 1], i),
-                row_at(self.space.c, i), row_at(out, i), record_of(self.io.tape, sequence, step),
-                y, trace_of(self, sequence, step), upcoming_rows(self, sequence, step),
-            )
-            cell_forward(self.cell, phase, &row, blocks)
+        finish_rows(self, phase, z, product, out, active, step, blocks)
 
 
 cdef void write_step(const Forward* self, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
@@ -132,7 +150,10 @@ cdef void forward_subbatch(Forward* self) noexcept nogil:
     cdef Py_ssize_t step = 0
     cdef Py_ssize_t rows, done, first
     while active > 0:
-        rows = project_chunk(self, active, step)
+        if cell.is_joined:
+            rows = join_inputs(self, active, step)
+        else:
+            rows = project_chunk(self, active, step)
         meet(self)  # h is whole and x may be overwritten
         done = 0
         while done < rows:

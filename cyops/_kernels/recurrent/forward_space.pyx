@@ -23,7 +23,7 @@ cdef struct ForwardJob:
 cdef struct ForwardSpace:
     # A group shares the first three, in its first member's workspace.
     Barrier* barrier
-    Rows h[2]  # (subbatch, outputs): a step reads one and writes the other
+    Rows h[2]  # (subbatch, outputs): a step reads one and writes the other; x may lie in front
     Rows m     # (subbatch, units): operand of the second phase
     Rows x     # (chunk, inputs): gathered rows
     Rows z     # (chunk, gates * units): the input product
@@ -55,8 +55,9 @@ cdef ForwardSpace forward_space(Arena* arena, const Cell* cell, const Batch* bat
     cdef ForwardSpace space
     cdef int index
     space.barrier = <Barrier*>take_bytes(arena, sizeof(Barrier))
-    space.h[0] = take_rows(arena, subbatch, cell.outputs)
-    space.h[1] = take_rows(arena, subbatch, cell.outputs)
+    cdef Py_ssize_t front = MOST_JOINED_INPUTS if cell.is_joined else 0
+    for index in range(2):
+        space.h[index] = columns_from(take_rows(arena, subbatch, front + cell.outputs), front)
     space.m = take_rows(arena, subbatch, cell.units)
     space.x = take_rows(arena, 0 if is_integer(&cell.weights[INPUT].packed) else chunk, cell.inputs)
     space.z = take_rows(arena, chunk, width)

@@ -52,20 +52,28 @@ cdef inline vec gru_blend_backward(
     return dz_n
 
 
+cdef inline void gru_after_gates(
+    const Cell* cell, bint defaults, ForwardRow row, Py_ssize_t unit
+) noexcept nogil:
+    """Leaves the update gate and the candidate's input in z."""
+    cdef real* z = row.z + GRU_GATES * unit
+    cdef const real* zh = row.zh + GRU_GATES * unit
+    cdef Py_ssize_t saved = GRU_AFTER_SAVED * unit
+    cdef vec r = gru_gate(cell, defaults, z, zh, GRU_RESET, row.record, saved)
+    cdef vec recurrent = load(zh + GRU_CANDIDATE)
+    store(z + GRU_UPDATE, gru_gate(cell, defaults, z, zh, GRU_UPDATE, row.record, saved))
+    store(z + GRU_CANDIDATE, madd(r, recurrent, load(z + GRU_CANDIDATE)))
+    if row.record != NULL:
+        store(row.record + saved + GRU_RECURRENT, recurrent)
+
+
 cdef inline void gru_after_forward(
     const Cell* cell, bint defaults, ForwardRow row, Py_ssize_t unit
 ) noexcept nogil:
     cdef const real* z = row.z + GRU_GATES * unit
-    cdef const real* zh = row.zh + GRU_GATES * unit
-    cdef Py_ssize_t saved = GRU_AFTER_SAVED * unit
-    cdef vec r = gru_gate(cell, defaults, z, zh, GRU_RESET, row.record, saved)
-    cdef vec u = gru_gate(cell, defaults, z, zh, GRU_UPDATE, row.record, saved)
-    cdef vec recurrent = load(zh + GRU_CANDIDATE)
-    cdef vec n = madd(r, recurrent, load(z + GRU_CANDIDATE))
-    n = candidate(cell, defaults, n, row.record, saved + GRU_CANDIDATE)
-    if row.record != NULL:
-        store(row.record + saved + GRU_RECURRENT, recurrent)
-    set_state(cell, row, unit, gru_blend(cell, u, load(row.h + unit), n))
+    cdef vec n = load(z + GRU_CANDIDATE)
+    n = candidate(cell, defaults, n, row.record, GRU_AFTER_SAVED * unit + GRU_CANDIDATE)
+    set_state(cell, row, unit, gru_blend(cell, load(z + GRU_UPDATE), load(row.h + unit), n))
 
 
 cdef inline void gru_after_backward(
@@ -129,21 +137,28 @@ cdef inline void gru_update_backward(
 
 
 cdef inline void gru_forward(
-    const Cell* cell, bint defaults, int phase, ForwardRow row, Range blocks
+    const Cell* cell, bint defaults, int phase, const ForwardRow* rows, int count, Range blocks
 ) noexcept nogil:
     """A loop for each function, so that its constants stay in registers."""
     cdef Py_ssize_t block
+    cdef ForwardRow row
     if not cell.traits.late_gates:
-        for block in range(blocks.start, blocks.stop):
-            prefetch_upcoming(row.upcoming, block)
-            gru_after_forward(cell, defaults, row, block * LANES)
+        for row in rows[:count]:
+            for block in range(blocks.start, blocks.stop):
+                prefetch_upcoming(row.upcoming, block)
+                gru_after_gates(cell, defaults, row, block * LANES)
+        for row in rows[:count]:
+            for block in range(blocks.start, blocks.stop):
+                gru_after_forward(cell, defaults, row, block * LANES)
     elif phase == HIDDEN:
-        for block in range(blocks.start, blocks.stop):
-            prefetch_upcoming(row.upcoming, block)
-            gru_reset_forward(cell, defaults, row, block * LANES)
+        for row in rows[:count]:
+            for block in range(blocks.start, blocks.stop):
+                prefetch_upcoming(row.upcoming, block)
+                gru_reset_forward(cell, defaults, row, block * LANES)
     else:
-        for block in range(blocks.start, blocks.stop):
-            gru_update_forward(cell, defaults, row, block * LANES)
+        for row in rows[:count]:
+            for block in range(blocks.start, blocks.stop):
+                gru_update_forward(cell, defaults, row, block * LANES)
 
 
 cdef inline void gru_backward(

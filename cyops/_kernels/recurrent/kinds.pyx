@@ -19,14 +19,14 @@ cdef void set_kind(Cell* cell, formula) except *:
 
 
 cdef inline void forward_by_kind(
-    const Cell* cell, bint defaults, int phase, ForwardRow row, Range blocks
+    const Cell* cell, bint defaults, int phase, const ForwardRow* rows, int count, Range blocks
 ) noexcept nogil:
     if cell.kind == LSTM:
-        lstm_forward(cell, defaults, row, blocks)
+        lstm_forward(cell, defaults, rows, count, blocks)
     elif cell.kind == GRU:
-        gru_forward(cell, defaults, phase, row, blocks)
+        gru_forward(cell, defaults, phase, rows, count, blocks)
     else:
-        elman_forward(cell, defaults, row, blocks)
+        elman_forward(cell, defaults, rows, count, blocks)
 
 
 cdef inline void backward_by_kind(
@@ -41,13 +41,13 @@ cdef inline void backward_by_kind(
 
 
 cdef void cell_forward(
-    const Cell* cell, int phase, const ForwardRow* row, Range blocks
+    const Cell* cell, int phase, const ForwardRow* rows, int count, Range blocks
 ) noexcept nogil:
     """What follows the product of `phase`."""
     if has_defaults(cell):
-        forward_by_kind(cell, True, phase, row[0], blocks)
+        forward_by_kind(cell, True, phase, rows, count, blocks)
     else:
-        forward_by_kind(cell, False, phase, row[0], blocks)
+        forward_by_kind(cell, False, phase, rows, count, blocks)
 
 
 cdef void cell_backward(

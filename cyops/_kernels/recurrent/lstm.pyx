@@ -58,15 +58,18 @@ cdef inline void lstm_output(
 
 
 cdef inline void lstm_forward(
-    const Cell* cell, bint defaults, ForwardRow row, Range blocks
+    const Cell* cell, bint defaults, const ForwardRow* rows, int count, Range blocks
 ) noexcept nogil:
     """In two loops, whose chains are short enough for the CPU to overlap several."""
     cdef Py_ssize_t block
-    for block in range(blocks.start, blocks.stop):
-        prefetch_upcoming(row.upcoming, block)
-        lstm_gates(cell, defaults, row, block * LANES)
-    for block in range(blocks.start, blocks.stop):
-        lstm_output(cell, defaults, row, block * LANES)
+    cdef ForwardRow row
+    for row in rows[:count]:
+        for block in range(blocks.start, blocks.stop):
+            prefetch_upcoming(row.upcoming, block)
+            lstm_gates(cell, defaults, row, block * LANES)
+    for row in rows[:count]:
+        for block in range(blocks.start, blocks.stop):
+            lstm_output(cell, defaults, row, block * LANES)
 
 
 cdef inline void lstm_block_backward(

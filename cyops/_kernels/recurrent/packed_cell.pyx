@@ -38,13 +38,20 @@ cdef void describe_cell(Cell* cell, formula, weights) except *:
         cell.weights[SECOND] = describe_weights(weights.weight_hh, cell.units, gate_order[early:])
     elif cell.is_projected:
         cell.weights[SECOND] = describe_weights(weights.weight_hr, cell.outputs, (0,))
+    cell.is_joined = (
+        cell.inputs <= MOST_JOINED_INPUTS and cell.units <= MOST_JOINED_UNITS
+        and not (cell.traits.keeps_product_apart or is_integer(&cell.weights[HIDDEN].packed))
+        and not is_integer(&cell.weights[INPUT].packed)
+    )
 
 
 cdef size_t place_cell(Cell* cell, char* memory, bint biased, bint peepholes) noexcept:
     """Lays out the packed weights and returns their end, which without `memory` is their size."""
     cdef Arena arena = Arena(<uintptr_t>memory)
     cdef int index
-    for index in range(MATRICES):
+    if cell.is_joined:
+        place_joined(&cell.weights[INPUT], &cell.weights[HIDDEN], &arena, biased)
+    for index in range(SECOND if cell.is_joined else INPUT, MATRICES):
         place_weights(
             &cell.weights[index], &arena,
             biased and (index == INPUT or cell.traits.keeps_product_apart),
@@ -85,7 +92,7 @@ cdef PackedCell packed_cell(formula, weights, bint single_step, int threads):
     cdef Cell* cell = &packed.cell
     packed.weights = weights
     describe_cell(cell, formula, weights)
-    for index in range(MATRICES if single_step else 0):
+    for index in range(MATRICES if single_step and not cell.is_joined else 0):
         leave_unpacked(&cell.weights[index])
     cdef const real* input_bias = rows_of(weights.bias_ih).data
     cdef const real* hidden_bias = rows_of(weights.bias_hh).data
