@@ -1,4 +1,4 @@
-"""JAX: one compiled function, with the input product hoisted out of a scan over unmasked padding."""
+"""JAX: one compiled function, with the input product hoisted out of an unmasked scan."""
 
 import os
 from collections.abc import Callable, Iterator

@@ -165,6 +165,17 @@ def test_same_bits_on_any_threads(rng, name, batch, longest):
     )
 
 
+@pytest.mark.parametrize("name", ["lstm", "lstm-both-ways", "lstm-projected", "lstm-reverse"])
+@pytest.mark.parametrize(("batch", "longest"), [(12, 700), (150, 60)])
+def test_a_layer_that_joins_its_products_has_the_same_bits_on_any_threads(
+    rng, name, batch, longest
+):
+    """Threads share the units of twelve sequences, and divide 150 among them."""
+    layer, lengths = model(name, 16, 64), rng.integers(longest - 9, longest, batch)
+    x, state = random_input(rng, layer, lengths)
+    assert_same_on_any_threads(lambda: layer(x, lengths, state))
+
+
 @every_model
 @pytest.mark.parametrize("batch", [1, 7, 100])
 def test_same_bits_in_any_batch(rng, name, batch):

@@ -1,8 +1,8 @@
 # What every cell has, and what its elementwise functions are given.
 #
 # A step has one phase or two. Each is a product and then a function of the cell, which gets some
-# blocks of one sequence. `unit` is a block's offset in a row of hidden units; times the number of
-# gates, it is its offset in a row of products. `defaults` is a constant that promises sigmoid
+# blocks of a few sequences. `unit` is a block's offset in a row of hidden units; times the number
+# of gates, it is its offset in a row of products. `defaults` is a constant that promises sigmoid
 # gates, tanh elsewhere and no peepholes.
 
 cdef enum:  # a cell's weights; the last two also name the phases
@@ -49,7 +49,7 @@ cdef struct Cell:
     Py_ssize_t record_size
 
 cdef struct Upcoming:
-    # The rows that the next chunk reads and the next step writes, or any others if there are none.
+    # The rows that the next chunk reads and the next step writes, or nearby. Only prefetched.
     const real* x
     Py_ssize_t x_per_block
     const real* y

@@ -1,4 +1,5 @@
-# Multiplies the inputs of a chunk of steps by the input weights, in one product.
+# Multiplies the inputs of a chunk of steps by the input weights, in one product, or leaves them to
+# the recurrent product.
 
 
 cdef Rows gathered(Rows x, const Py_ssize_t* rows, Py_ssize_t count, Rows space) noexcept nogil:
@@ -51,7 +52,7 @@ cdef Py_ssize_t project_chunk(Forward* self, Py_ssize_t active, Py_ssize_t step)
 
 
 cdef Py_ssize_t join_inputs(Forward* self, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
-    """In place of that, for a joined cell: puts one step's inputs in front of each h."""
+    """A joined cell's chunk is one step, whose inputs go in front of each h. Returns its rows."""
     cdef Batch batch = self.batch[0]
     cdef Rows x = self.x
     cdef Rows target = columns_from(self.space.h[step & 1], -x.stride)

@@ -66,12 +66,13 @@ cdef void forward_phase(
     cdef Py_ssize_t passes = ceil_div(self.blocks.stop - self.blocks.start, width)
     cdef bint backwards = step & 1
     cdef PackedMatrix matrix = with_panel(&weights.packed, self.space.panel)
-    if step == 0 and phase == HIDDEN and self.starts_at_zero:
-        matrix = first_rows(&matrix, 0)
+    cdef const Weights* joined = &self.cell.weights[INPUT]
     if phase == HIDDEN and self.cell.is_joined:
-        matrix = first_rows(&self.cell.weights[INPUT].packed, self.cell.inputs + matrix.depth)
-        operand = columns_from(operand, -self.cell.inputs)
-        addend = self.cell.weights[INPUT].bias
+        matrix = first_rows(&joined.packed, joined.depth + weights.depth)
+        operand = columns_from(operand, -joined.depth)
+        addend = joined.bias
+    elif step == 0 and phase == HIDDEN and self.starts_at_zero:
+        matrix = first_rows(&matrix, 0)
     operand = as_operand(&matrix, operand, active, self.space.rounded)
     cdef Py_ssize_t index
     cdef Range blocks

@@ -67,7 +67,7 @@ cdef inline void gru_after_gates(
         store(row.record + saved + GRU_RECURRENT, recurrent)
 
 
-cdef inline void gru_after_forward(
+cdef inline void gru_after_output(
     const Cell* cell, bint defaults, ForwardRow row, Py_ssize_t unit
 ) noexcept nogil:
     cdef const real* z = row.z + GRU_GATES * unit
@@ -149,7 +149,7 @@ cdef inline void gru_forward(
                 gru_after_gates(cell, defaults, row, block * LANES)
         for row in rows[:count]:
             for block in range(blocks.start, blocks.stop):
-                gru_after_forward(cell, defaults, row, block * LANES)
+                gru_after_output(cell, defaults, row, block * LANES)
     elif phase == HIDDEN:
         for row in rows[:count]:
             for block in range(blocks.start, blocks.stop):
