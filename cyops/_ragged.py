@@ -19,9 +19,16 @@ def _with_rows(name: str, value: ArrayLike) -> Array:
     return array
 
 
-def occupied(lengths: Indices, steps: int) -> Array:
+def _occupied(lengths: Indices, steps: int) -> Array:
     """(batch, steps), true outside the padding."""
     return np.arange(steps) < lengths[:, None]
+
+
+def scatter_rows(x: Array, lengths: Indices, padded: Array, batch_first: bool) -> Array:
+    """Writes a ragged batch into `padded`, but not into its padding, and returns that."""
+    by_sequence = padded if batch_first else padded.swapaxes(0, 1)
+    by_sequence[_occupied(lengths, by_sequence.shape[1])] = x
+    return padded
 
 
 def _is_number(dtype: np.dtype) -> bool:
@@ -95,8 +102,7 @@ def pad(x: ArrayLike, lod: LoDLike, *, batch_first: bool = False, value: Any = 0
     steps = int(lengths.max(initial=0))
     leading = (len(lengths), steps) if batch_first else (steps, len(lengths))
     padded = np.full(leading + x.shape[1:], _filler(value, x), x.dtype)
-    (padded if batch_first else padded.swapaxes(0, 1))[occupied(lengths, steps)] = x
-    return padded
+    return scatter_rows(x, lengths, padded, batch_first)
 
 
 def unpad(padded: ArrayLike, lod: LoDLike, *, batch_first: bool = False) -> Array:
@@ -107,4 +113,4 @@ def unpad(padded: ArrayLike, lod: LoDLike, *, batch_first: bool = False) -> Arra
     batch_first = flag("batch_first", batch_first)
     by_sequence = padded if batch_first else padded.swapaxes(0, 1)
     batch, steps = by_sequence.shape[:2]
-    return by_sequence[occupied(padded_layout(steps, batch, lod, batch_first).lengths, steps)]
+    return by_sequence[_occupied(padded_layout(steps, batch, lod, batch_first).lengths, steps)]

@@ -164,7 +164,7 @@ class CTCDecoder:
 
         texts = split_tokens(tokens, numbers["blank"], word_delimiter)
         spellings, spaced = spellings_of(texts), word_delimiter is not None
-        speller = HotSpeller(texts, word_delimiter) if hotwords else None
+        speller = HotSpeller(texts, spellings, word_delimiter) if hotwords else None
         found = {text: speller.phrase(text) for text in hotwords if speller and text.strip()}
         phrases, hot_parts = automaton(filter(None, found.values()), spaced)
         self._scorer = Scorer(
@@ -229,7 +229,7 @@ class CTCDecoder:
         return CTCDecoderStream(self)
 
     def _checked(
-        self, logits: ArrayLike, lod: LoDLike, batch_first: bool | None
+        self, logits: ArrayLike, lod: LoDLike, batch_first: bool | None, *, is_stream: bool = False
     ) -> tuple[Array, LoD, Array]:
         """Ragged logits, their lod and their normalisers."""
         classes = len(self._config["tokens"])
@@ -237,7 +237,7 @@ class CTCDecoder:
         shape = logits.shape
         if shape == (0,):  # an empty list has no width
             logits = logits.reshape(0, classes)
-        elif len(shape) < 2 or shape[-1] != classes:
+        elif len(shape) < 2 or shape[-1] != classes or (is_stream and len(shape) > 2):
             hint = _MORE_CLASSES if len(shape) > 1 and shape[-1] > classes else ""
             raise ValueError(
                 f"logits must have shape (rows, {classes}), a column for each of the tokens, "
@@ -306,11 +306,7 @@ class CTCDecoderStream(Stream):
     def _search(
         self, beam: "Beam", logits: ArrayLike, nbest: int, ends: bool
     ) -> tuple[list[CTCHypothesis], "Beam"]:
-        logits = clean("logits", logits, compute_dtype(logits=logits))
-        if logits.ndim > 2:
-            classes = len(self._decoder._config["tokens"])
-            raise ValueError(f"logits must have shape (rows, {classes}), got {logits.shape}")
-        rows, beam = self._decoder._checked(logits, None, None), beam.copy()
+        rows, beam = self._decoder._checked(logits, None, None, is_stream=True), beam.copy()
         (hypotheses,) = self._decoder._search(*rows, nbest, beam)
         return hypotheses, type(beam)() if ends else beam
 

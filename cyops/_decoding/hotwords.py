@@ -9,10 +9,11 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from .spelling import PART_BREAK, PUNCTUATION_END, WORD_BREAK, Pieces, encoded, spellings_of
+from .spelling import PART_BREAK, PUNCTUATION_END, WORD_BREAK, Pieces, encoded
 
 # Thai, Lao, Myanmar, Khmer, kana and Han; and Hangul, which joins endings to its words.
-_UNSPACED = re.compile(
+# It is slow to compile, so that waits for the first hot word.
+_UNSPACED = (
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff66-\uff9f"
     "\U00020000-\U0003ffff]"
 )
@@ -27,7 +28,7 @@ def parted(name: str, text: str, spaced: bool) -> bytes:
         own = encoded(name, character)
         if spaced and unicodedata.category(character)[0] in "PS" and character not in "'\u2019":
             own = PART_BREAK + own + PUNCTUATION_END
-        elif _UNSPACED.match(character):
+        elif re.match(_UNSPACED, character):
             own = PART_BREAK + own + PART_BREAK
         elif len(own) == 1 and own >= b"\xe0":  # a byte piece, which may start either of those
             own = PART_BREAK + own
@@ -40,14 +41,14 @@ def parted(name: str, text: str, spaced: bool) -> bytes:
 class HotSpeller:
     """The tokens with breaks between their parts, and the phrases that they can spell."""
 
-    def __init__(self, tokens: list[list[str]], delimiter: str | None) -> None:
-        """Of `split_tokens`."""
+    def __init__(self, tokens: list[list[str]], plain: list[bytes], delimiter: str | None) -> None:
+        """Of `split_tokens`, and of `spellings_of` those."""
         self._delimiter, self._spaced = delimiter, delimiter is not None
         self.spellings = [
             WORD_BREAK.join(parted("tokens", text, self._spaced) for text in texts)
             for texts in tokens
         ]
-        self._pieces = Pieces(spellings_of(tokens))
+        self._pieces = Pieces(plain)
         self._tokens = Pieces(encoded("tokens", texts[0]) for texts in tokens)
         self._characters = set("".join(text for texts in tokens for text in texts))
 

@@ -9,7 +9,7 @@ from .._arrays import empty, zeros
 from .._checks import Array, clean, flag
 from .._kernels import FLOAT64, KERNELS
 from .._lod import Indices, LoD, LoDLike
-from .._ragged import occupied
+from .._ragged import scatter_rows
 from .._threads import get_num_threads
 from .ctc_arguments import checked_blank, checked_labels, ragged_logits
 
@@ -140,9 +140,7 @@ def ctc_loss_and_grad(
     if batch_first is None or np.ndim(logits) == 2:
         return loss, grad
     padded = zeros(np.shape(logits), grad.dtype)
-    by_sequence = padded if batch_first else padded.swapaxes(0, 1)
-    by_sequence[occupied(batch[1].lengths, by_sequence.shape[1])] = grad
-    return loss, padded
+    return loss, scatter_rows(grad, batch[1].lengths, padded, batch_first)
 
 
 def ctc_align(
