@@ -75,18 +75,18 @@ def checked_copies(spec: LayerSpec, mapping: Mapping[str, Any]) -> dict[str, Mat
     shapes = spec.weight_shapes()
     if mapping.keys() != shapes.keys():
         check_names(shapes, mapping)
-    integer_dtypes = spec.integer_dtypes()
-
-    def copy(name: str) -> Matrix:
+    dtype, is_quantised, integer_dtypes = spec.dtype, spec.weight_dtype, spec.integer_dtypes()
+    copies: dict[str, Matrix] = {}
+    for name, shape in shapes.items():
         array = mapping[name]
         if isinstance(array, Quantized):  # from a file or a pickle
-            return checked(name, array, integer_dtypes.get(name), shapes[name])
-        if type(array) is not np.ndarray or array.dtype is not spec.dtype:
+            copies[name] = checked(name, array, integer_dtypes.get(name), shape)
+            continue
+        if type(array) is not np.ndarray or array.dtype is not dtype:
             array = weight_array(name, array)
-        check_shape(name, array, shapes[name])
-        array = copy_of(array, spec.dtype)
-        if spec.weight_dtype:
+        check_shape(name, array, shape)
+        array = copy_of(array, dtype)
+        if is_quantised:
             check_finite(name, array)
-        return quantize(array, integer_dtypes[name]) if name in integer_dtypes else array
-
-    return {name: copy(name) for name in shapes}
+        copies[name] = quantize(array, integer_dtypes[name]) if name in integer_dtypes else array
+    return copies

@@ -71,15 +71,18 @@ class Kernels(Protocol):
         dc: Array | None,  # likewise
         first_cell: int,  # where this layer's part of those three, and of the tape, starts
         dx: list[Array | None],  # written, for each direction
-        # For each direction, by the fields of `CellWeights`. Matrices have rows of `padded_width`
-        # and are written; vectors are added to.
-        dweights: list[list[Array | None]],
+        need_weights: bool,
         threads: int,
-    ) -> None:
-        """The gradients of one layer, in `run_forward`'s shapes. None leaves one out."""
+    ) -> list[CellWeights]:
+        """The gradients of one layer, in `run_forward`'s shapes. None leaves one out.
+
+        Returns those of each direction's weights, if they are needed.
+        """
 
     def padded_width(self, width: int) -> int: ...
-    def record_size(self, formula: Formula, units: int, outputs: int) -> int: ...
+    def record_size(self, formula: Formula, units: int, outputs: int) -> int:
+        """Enough on every instruction set."""
+
     def fill_elman_tape(
         self, packed: PackedCell, schedule: Schedule, *, h: Array, trace: Array, tape: Array
     ) -> None:

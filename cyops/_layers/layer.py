@@ -196,6 +196,8 @@ class Layer(BaseLayer):
         if not self._has_cell_state:
             return _copy_or_zeros(name, state, dtype, shape), None
         c_shape = (self._cell_count, batch, spec.hidden_size)
-        h, c = (None, None) if state is None else self._pair(name, state)
+        if state is None:
+            return np.zeros(shape, dtype), np.zeros(c_shape, dtype)
+        h, c = self._pair(name, state)
         h = _copy_or_zeros(name + "[0]", h, dtype, shape)
         return h, _copy_or_zeros(name + "[1]", c, dtype, c_shape)

@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from .._arrays import copy_of, empty, zeros
+from .._arrays import empty, zeros
 from .._checks import Array
 from .._kernels import FLOAT32, KERNELS
 from .._lod import Indices, Layout
@@ -17,8 +15,6 @@ from .kinds import CellWeights, Formula
 if TYPE_CHECKING:
     from .._kernels.kernels import Schedule
 
-_MOST_LANES = 16  # of any instruction set
-
 
 def tape_widths(
     directions: Sequence[Formula], layers: int, units: int, outputs: int
@@ -28,8 +24,7 @@ def tape_widths(
     They hold the cells' records, and the outputs of all layers but the last. They are the same on
     every instruction set, as a framework may keep them in its cache of compiled graphs.
     """
-    whole = [-(-size // _MOST_LANES) * _MOST_LANES for size in (units, outputs)]
-    record = FLOAT32.record_size(directions[0], *whole)
+    record = FLOAT32.record_size(directions[0], units, outputs)
     return layers * len(directions) * record, (layers - 1) * len(directions) * outputs
 
 
@@ -114,14 +109,11 @@ class Stack:
         upstream: Array | None = grad_y
         grad_weights: list[CellWeights] = []
         threads = get_num_threads()
+        allocate = zeros if schedule.has_padding else empty
         for layer in reversed(range(len(self._layers))):
             cells, x = self._layers[layer], inputs[layer]
-            first = layer * len(cells)
-            weights = self.weights[first : first + len(cells)]
-            allocate = zeros if schedule.has_padding else empty
-            parts = [allocate(x.shape, self.dtype) if need_x or first else None for _ in cells]
-            padded = [self._new_gradients(cell, schedule.rows, need_weights) for cell in weights]
-            self._kernels.run_backward(
+            parts = [allocate(x.shape, self.dtype) if need_x or layer else None for _ in cells]
+            grad_weights[:0] = self._kernels.run_backward(
                 cells,
                 schedule,
                 tape=tape,
@@ -130,17 +122,15 @@ class Stack:
                 dtrace=grad_trace,
                 dh=grad_h,
                 dc=grad_c,
-                first_cell=first,
+                first_cell=layer * len(cells),
                 dx=parts,
-                dweights=padded,
+                need_weights=need_weights,
                 threads=threads,
             )
             upstream = parts[0]
             for other_direction in parts[1:]:
                 if upstream is not None and other_direction is not None:
                     self._kernels.add_into(upstream, other_direction, threads=threads)
-            if need_weights:
-                grad_weights[:0] = map(_trimmed, padded, weights)
         return upstream, grad_weights
 
     def _forward(
@@ -178,22 +168,3 @@ class Stack:
             return []
         shape = (len(self._layers) - 1, *x.shape[:-1], self.width)
         return list(tape[len(tape) - math.prod(shape) :].reshape(shape))
-
-    def _new_gradients(self, cell: CellWeights, rows: int, needed: bool) -> list[Array | None]:
-        gradients: list[Array | None] = []
-        for weight in cell:
-            if weight is None or not needed:
-                gradients.append(None)
-            elif len(weight.shape) == 1:
-                gradients.append(np.zeros(weight.shape, self.dtype))
-            else:
-                shape = (weight.shape[0], self._kernels.padded_width(weight.shape[1]))
-                gradients.append((empty if rows else zeros)(shape, self.dtype))
-        return gradients
-
-
-def _trimmed(padded: list[Any], weights: CellWeights) -> CellWeights:
-    for index, weight in enumerate(weights):
-        if weight is not None and padded[index].shape != weight.shape:
-            padded[index] = copy_of(padded[index][:, : weight.shape[1]], weight.dtype)
-    return CellWeights._make(padded)

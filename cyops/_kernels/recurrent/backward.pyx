@@ -196,22 +196,39 @@ cdef void backward_thread(void* given, int thread, int threads) noexcept nogil:
         backward_direction(&self)
 
 
-def padded_width(Py_ssize_t width):
-    return whole_vectors(width)
+cdef void run_backward_job(BackwardJob* job, int threads) except *:
+    cdef const Gradients* io = &job.directions[0]
+    threads = team_size(io.cell, job.batch, job.direction_count, 2, threads)
+    job.direction_spaces = min(job.direction_count, threads)
+    job.barriers = 1 + threads
+    cdef Arena arena = Arena(0)
+    direction_space(&arena, io, job.batch, job.barriers)
+    job.direction_size = arena.next
+    thread_space(&arena, io.cell, job.batch)
+    job.thread_size = arena.next - job.direction_size
+    cdef Buffer workspaces = Buffer(
+        job.direction_spaces * job.direction_size + threads * job.thread_size
+    )
+    job.workspaces = workspaces.data
+    cdef int index, barrier
+    for index in range(job.direction_spaces):
+        for barrier in range(job.barriers):
+            open_barrier(<Barrier*>(job.workspaces + index * job.direction_size) + barrier)
+    with nogil:
+        run_team(backward_thread, job, threads)
 
 
 def run_backward(
     tuple cells, Schedule schedule, *, tape, x, dy, dtrace, dh, dc, Py_ssize_t first_cell,
-    list dx, list dweights, int threads,
+    list dx, bint need_weights, int threads,
 ):
     cdef BackwardJob job
     job.batch = &schedule.batch
-    if job.batch.rows == 0:
-        return
+    dweights = [new_gradients(cell, need_weights, job.batch.rows == 0) for cell in cells]
     job.direction_count = len(cells)
     job.x = rows_of(x)
     cdef Gradients* io
-    cdef int index, barrier
+    cdef int index
     for index in range(job.direction_count):
         weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, peepholes = dweights[index]
         io = &job.directions[index]
@@ -229,22 +246,6 @@ def run_backward(
         io.biases[HIDDEN] = rows_of(bias_hh).data
         io.biases[SECOND] = io.biases[HIDDEN] if io.cell.traits.late_gates else NULL
         io.peepholes = rows_of(peepholes).data
-
-    io = &job.directions[0]
-    threads = team_size(io.cell, job.batch, job.direction_count, 2, threads)
-    job.direction_spaces = min(job.direction_count, threads)
-    job.barriers = 1 + threads
-    cdef Arena arena = Arena(0)
-    direction_space(&arena, io, job.batch, job.barriers)
-    job.direction_size = arena.next
-    thread_space(&arena, io.cell, job.batch)
-    job.thread_size = arena.next - job.direction_size
-    cdef Buffer workspaces = Buffer(
-        job.direction_spaces * job.direction_size + threads * job.thread_size
-    )
-    job.workspaces = workspaces.data
-    for index in range(job.direction_spaces):
-        for barrier in range(job.barriers):
-            open_barrier(<Barrier*>(job.workspaces + index * job.direction_size) + barrier)
-    with nogil:
-        run_team(backward_thread, &job, threads)
+    if job.batch.rows > 0:
+        run_backward_job(&job, threads)
+    return [trimmed(dweights[index], cells[index]) for index in range(len(cells) * need_weights)]

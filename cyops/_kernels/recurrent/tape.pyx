@@ -1,5 +1,8 @@
 # What the forward pass keeps for the backward one: a record for each step of each direction.
 
+cdef enum:
+    MOST_LANES = 16  # of any instruction set
+
 
 cdef inline real* record_of(Rows tape, const Sequence* sequence, Py_ssize_t step) noexcept nogil:
     return NULL if tape.data == NULL else row_at(tape, sequence.first_record + step)
@@ -15,7 +18,9 @@ cdef inline Rows tape_rows(View tape, const Cell* cell, const Batch* batch, Py_s
 def record_size(formula, Py_ssize_t units, Py_ssize_t outputs):
     cdef Cell cell
     set_kind(&cell, formula)
-    set_sizes(&cell, units, outputs)
+    set_sizes(
+        &cell, ceil_div(units, MOST_LANES) * MOST_LANES, ceil_div(outputs, MOST_LANES) * MOST_LANES
+    )
     return cell.record_size
 
 
