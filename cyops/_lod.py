@@ -144,24 +144,28 @@ def ragged_lod(lod: LoDLike, rows: int, name: str = "lod", data: str = "x") -> L
     return lod
 
 
-def padded_layout(steps: int, batch: int, lod: LoDLike, batch_first: bool) -> Layout:
+def padded_layout(
+    steps: int, batch: int, lod: LoDLike, batch_first: bool, name: str = "lod"
+) -> Layout:
     if lod is None:
         return _full_layout(steps, batch, batch_first)
-    lengths, _, rows, longest = _measured("lod", lod.lengths if isinstance(lod, LoD) else lod)
+    lengths, _, rows, longest = _measured(name, lod.lengths if isinstance(lod, LoD) else lod)
     if len(lengths) != batch:
         hint = "; for offsets use LoD.from_offsets" if len(lengths) == batch + 1 else ""
         hint = _MASK_HINT if (batch, len(lengths)) == (1, steps) else hint
         raise ValueError(
-            f"lod must have a length for each of the {batch} padded sequences "
+            f"{name} must have a length for each of the {batch} padded sequences "
             f"(batch_first={batch_first}), got {len(lengths)}{hint}"
         )
     if longest > steps:
-        raise ValueError(f"lod must not exceed the {steps} padded steps, got {longest}")
+        raise ValueError(f"{name} must not exceed the {steps} padded steps, got {longest}")
     full = _full_layout(steps, batch, batch_first)
     return Layout(lengths, full.starts, full.stride, rows != steps * batch)
 
 
-def layout_of(shape: tuple[int, ...], lod: LoDLike, batch_first: bool = False) -> Layout:
+def layout_of(
+    shape: tuple[int, ...], lod: LoDLike, batch_first: bool = False, name: str = "lod"
+) -> Layout:
     """Where the sequences lie in an `x` of this shape: ragged if 2-D, padded if 3-D."""
     if batch_first is not False:
         batch_first = flag("batch_first", batch_first)
@@ -169,11 +173,11 @@ def layout_of(shape: tuple[int, ...], lod: LoDLike, batch_first: bool = False) -
         plain = plain_lengths(lod)
         if plain and plain[2] == shape[0]:  # a LoD and a Layout's constructor would double the cost
             return _new_tuple(Layout, (plain[0], plain[1], 1, False, None))
-        return ragged_lod(lod, shape[0])._layout
+        return ragged_lod(lod, shape[0], name)._layout
     if len(shape) != 3:
         raise ValueError(
             f"x must be ragged, (rows, features), or padded, (steps, batch, features), "
             f"got shape {shape}"
         )
     steps, batch = (shape[1], shape[0]) if batch_first else shape[:2]
-    return padded_layout(steps, batch, lod, batch_first)
+    return padded_layout(steps, batch, lod, batch_first, name)

@@ -1,11 +1,14 @@
 """LSTM, GRU, RNN and CTCLoss in place of torch.nn's on the CPU, and operators on ragged tensors."""
 
-from ._convert import convert, revert
+from ._classes import _new_module
+from ._convert import convert, quantize, revert
 from ._ctc_module import CTCLoss
+from ._frozen_weight import _FrozenWeight
 from ._modules import GRU, LSTM, RNN
 from ._ops import ctc_loss, row_conv
 
-__all__ = ["GRU", "LSTM", "RNN", "CTCLoss", "convert", "ctc_loss", "revert", "row_conv"]
+__all__ = ["GRU", "LSTM", "RNN", "CTCLoss", "convert", "ctc_loss", "quantize", "revert", "row_conv"]
 
-for _name in __all__:
-    globals()[_name].__module__ = __name__  # pickles then name only what is public
+# Pickles then name no file of ours. They name the last two, which must stay as they are.
+for _item in [*map(globals().get, __all__), _new_module, _FrozenWeight]:
+    _item.__module__ = __name__

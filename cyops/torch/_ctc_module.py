@@ -139,6 +139,21 @@ def _are_lengths(value: Any) -> bool:
     return is_dense(value, _INTEGER_DTYPES)
 
 
+def _kernels_can_serve(module: Any, log_probs: Any, targets: Any, *lengths: Any) -> bool:
+    return (
+        suits_kernels(log_probs)
+        and isinstance(targets, Tensor)
+        and is_dense(targets, [targets.dtype])
+        and log_probs.ndim in (2, 3)
+        and log_probs.numel() > 0
+        and targets.ndim in (1, 2)
+        and _are_lengths(lengths[0])
+        and _are_lengths(lengths[1])
+        and type(module.blank) is int
+        and module.reduction in ("none", "mean", "sum")
+    )
+
+
 class CTCLoss(Leaf, torch.nn.CTCLoss):
     """`torch.nn.CTCLoss`, faster on the CPU: the same arguments, loss and gradient."""
 
@@ -153,7 +168,7 @@ class CTCLoss(Leaf, torch.nn.CTCLoss):
             )
         if needs_standard_operators(arguments):
             return run_standard("CTCLoss", super().forward, *arguments)
-        if not self._suits_kernels(*arguments):
+        if not _kernels_can_serve(self, *arguments):
             return super().forward(*arguments)
         scores = checked("log_probs", log_probs)
         if scores.ndim == 2:
@@ -166,17 +181,3 @@ class CTCLoss(Leaf, torch.nn.CTCLoss):
         if self.reduction == "sum":
             return loss.sum()
         return loss if log_probs.ndim == 3 else loss.squeeze(0)
-
-    def _suits_kernels(self, log_probs: Any, targets: Any, *lengths: Any) -> bool:
-        return (
-            suits_kernels(log_probs)
-            and isinstance(targets, Tensor)
-            and is_dense(targets, [targets.dtype])
-            and log_probs.ndim in (2, 3)
-            and log_probs.numel() > 0
-            and targets.ndim in (1, 2)
-            and _are_lengths(lengths[0])
-            and _are_lengths(lengths[1])
-            and type(self.blank) is int
-            and self.reduction in ("none", "mean", "sum")
-        )

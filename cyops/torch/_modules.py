@@ -1,41 +1,33 @@
 """torch.nn's recurrent modules with another `forward`, which raises the same types of error."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
+from .._lod import layout_of
+from ._arguments import (
+    checked_data,
+    drops_out,
+    given_lengths,
+    indices_of,
+    module_results,
+    options_of,
+    state_parts,
+)
 from ._frames import run_frame
+from ._masked import run_masked
 from ._operator import Call, is_training
 from ._private import stored_weights
 from ._recurrence import RECURRENCE, Options
-from ._tensors import checked, suits_kernels
+from ._tensors import checked, copies, suits_kernels
 from ._tracing import Leaf, needs_standard_operators, run_standard
 
-
-def _checked_input(x: Any, dtype: torch.dtype) -> Tensor:
-    if isinstance(x, Tensor) and x.dtype != dtype:
-        if not (x.is_floating_point() and torch.is_autocast_enabled("cpu")):
-            raise ValueError(f"input must have the weights' dtype, {dtype}, got {x.dtype}")
-        if x.dtype == torch.float64:
-            message = f"cyops.torch narrows float64 input to the weights' {dtype} under autocast"
-            warnings.warn(message, stacklevel=2)
-        x = x.to(dtype)
-    return checked("input", x)
+_Runner = Callable[[Call], Sequence[Tensor]]
 
 
-def _checked_pair(hx: Any) -> list[Tensor]:
-    if not isinstance(hx, (tuple, Sequence, Tensor)):
-        raise TypeError(f"hx must be a pair (h, c), got {type(hx).__name__}")
-    if len(hx) != 2:
-        raise RuntimeError(f"hx must be a pair (h, c), got {len(hx)} items")
-    return [checked("hx[0]", hx[0]), checked("hx[1]", hx[1])]
-
-
-def _run_with_dropout(call: Call, first_weight: int, rate: float) -> list[Tensor]:
+def _run_with_dropout(run: _Runner, call: Call, first_weight: int, rate: float) -> list[Tensor]:
     """A node for each layer, with PyTorch's own dropout between them."""
     x, *state = call.inputs[:first_weight]
     options, weights = call.options, call.inputs[first_weight:]
@@ -54,77 +46,87 @@ def _run_with_dropout(call: Call, first_weight: int, rate: float) -> list[Tensor
         own_state = [part[layer * directions : (layer + 1) * directions] for part in state]
         own_weights = weights[layer * count : (layer + 1) * count]
         own_options = options._replace(batch_first=False, first_layer=layer, layers=1)
-        x, *final = RECURRENCE.run(Call([x, *own_state, *own_weights], call.indices, own_options))
+        x, *final = run(Call([x, *own_state, *own_weights], call.indices, own_options))
         finals.append(final)
     y = x.transpose(0, 1) if transposed else x
     return [y, *[torch.cat(parts) for parts in zip(*finals, strict=True)]]
 
 
-def _drops_out(module: torch.nn.RNNBase) -> bool:
-    return module.training and module.dropout > 0 and module.num_layers > 1
+def _run_layers(module: Any, run: _Runner, call: Call, first_weight: int) -> Sequence[Tensor]:
+    if drops_out(module):
+        return _run_with_dropout(run, call, first_weight, module.dropout)
+    return run(call)
 
 
-def _options(module: torch.nn.RNNBase, hx: Any) -> tuple[Any, ...]:
-    """The fields of `Options`."""
-    return (
-        module.mode, int(module.input_size), int(module.hidden_size), int(module.proj_size),
-        bool(module.bias), bool(module.bidirectional), bool(module.batch_first), hx is not None,
-        int(module.num_layers),
-    )  # fmt: skip
+def _hand_over(module: Any, sequences: Any, hx: Any, lengths: Any, weights: list[Any]) -> Any:
+    """To PyTorch's own operators."""
+    if lengths is None:
+        return super(OnKernels, module).forward(sequences, hx)
+    indices, state = indices_of(sequences, lengths), state_parts(module.mode, hx)
+    if state:
+        module.check_forward_args(sequences, hx, None)
+    else:
+        module.check_input(sequences, None)
+    if not (torch.compiler.is_dynamo_compiling() or needs_standard_operators((sequences, lengths))):
+        # Only for its messages.
+        layout_of(tuple(sequences.shape), copies(lengths), bool(module.batch_first), "lengths")
+    names = stored_weights(module)
+    weights = [getattr(module, n) if w is None else w for n, w in zip(names, weights, strict=True)]
+    call = Call([sequences, *state, *weights], indices, Options(*options_of(module, hx)))
+    return module_results(sequences, _run_layers(module, run_masked, call, 1 + len(state)))
 
 
-class _OnKernels(Leaf, torch.nn.RNNBase):
-    def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+def _forward(
+    module: Any, sequences: Any, hx: Any, lengths: Any, stored: Any, options: Any
+) -> tuple[Any, Any]:
+    arguments, weights = (sequences, hx, lengths), [*stored.values()]
+    # Computing a weight may draw random numbers, so it is left to PyTorch if the call is.
+    if any([w is None for w in weights]) and not needs_standard_operators(arguments):
+        stays = all([suits_kernels(w) for w in [*module.parameters()][:1]])
+        weights = [getattr(module, name) for name in stored] if stays else weights
+    if needs_standard_operators((*arguments, *weights)):
+        return run_standard(module.mode.partition("_")[0], _hand_over, module, *arguments, weights)
+    if not suits_kernels(weights[0]):
+        return _hand_over(module, *arguments, weights)
+
+    weights = [*map(checked, stored, weights)]
+    data = checked_data(module.mode, sequences, hx, weights[0].dtype)
+    if is_training(data + weights) and not all([w.requires_grad for w in weights]):
+        data = [part.clone() for part in data]  # torch.nn lets these change meanwhile
+    call = Call(data + weights, indices_of(sequences, lengths), Options(*options))
+    return module_results(sequences, _run_layers(module, RECURRENCE.run, call, len(data)))
+
+
+# Dynamo gives up on recurrent modules unless allow_rnn is set, but would go on to compile each
+# function that they call.
+@torch.compiler.disable
+def _forward_eagerly(module: Any, sequences: Any, hx: Any, lengths: Any) -> tuple[Any, Any]:
+    stored, options = module._cyops_weights(), options_of(module, hx)
+    is_plain = lengths is None and not drops_out(module)
+    results = is_plain and run_frame(options, sequences, hx, [*stored.values()])
+    return results or _forward(module, sequences, hx, lengths, stored, options)
+
+
+class OnKernels(Leaf, torch.nn.RNNBase):
+    """A library's subclass may stand in front, so helpers are functions or have our prefix."""
+
+    _cyops_weights = stored_weights
+
+    def forward(self, input: Any, hx: Any = None, *_: Any, lengths: Any = None) -> tuple[Any, Any]:
+        """`lengths` goes with padded input, as if that were packed and the result padded again."""
+        lengths = given_lengths(_, lengths)
         if torch.compiler.is_dynamo_compiling():
-            return self._forward(input, hx, stored_weights(self), _options(self, hx))
-        return self._forward_eagerly(input, hx)
-
-    # Dynamo gives up on recurrent modules unless allow_rnn is set, but would go on to compile
-    # each function that they call.
-    @torch.compiler.disable
-    def _forward_eagerly(self, sequences: Any, hx: Any) -> tuple[Any, Any]:
-        stored, options = stored_weights(self), _options(self, hx)
-        results = not _drops_out(self) and run_frame(options, sequences, hx, [*stored.values()])
-        return results or self._forward(sequences, hx, stored, options)
-
-    def _forward(self, sequences: Any, hx: Any, stored: Any, options: Any) -> tuple[Any, Any]:
-        weights = [*stored.values()]
-        # Computing a weight may draw random numbers, so it is left to PyTorch if the call is.
-        if any([w is None for w in weights]) and not needs_standard_operators((sequences, hx)):
-            stays = all([suits_kernels(w) for w in [*self.parameters()][:1]])
-            weights = [getattr(self, name) for name in stored] if stays else weights
-        if needs_standard_operators((sequences, hx, *weights)):
-            return run_standard(self.mode.partition("_")[0], super().forward, sequences, hx)
-        if not suits_kernels(weights[0]):
-            return super().forward(sequences, hx)
-        weights = [*map(checked, stored, weights)]
-
-        packed = isinstance(sequences, PackedSequence)
-        data = [_checked_input(sequences.data if packed else sequences, weights[0].dtype)]
-        if hx is not None:
-            data += _checked_pair(hx) if self.mode == "LSTM" else [checked("hx", hx)]
-        if is_training(data + weights) and not all([w.requires_grad for w in weights]):
-            data = [part.clone() for part in data]  # torch.nn lets these change meanwhile
-        indices = [sequences.batch_sizes, sequences.unsorted_indices] if packed else []
-        call = Call(data + weights, indices, Options(*options))
-
-        y: Any
-        if _drops_out(self):
-            y, *final = _run_with_dropout(call, len(data), self.dropout)
-        else:
-            y, *final = RECURRENCE.run(call)
-        if packed:
-            y = PackedSequence(y, *sequences[1:])
-        return y, final[0] if len(final) == 1 else tuple(final)
+            return _forward(self, input, hx, lengths, self._cyops_weights(), options_of(self, hx))
+        return _forward_eagerly(self, input, hx, lengths)
 
 
-class LSTM(_OnKernels, torch.nn.LSTM):
+class LSTM(OnKernels, torch.nn.LSTM):
     """`torch.nn.LSTM`, faster on the CPU: the same constructor, parameters, inputs and results."""
 
 
-class GRU(_OnKernels, torch.nn.GRU):
+class GRU(OnKernels, torch.nn.GRU):
     """`torch.nn.GRU`, faster on the CPU: the same constructor, parameters, inputs and results."""
 
 
-class RNN(_OnKernels, torch.nn.RNN):
+class RNN(OnKernels, torch.nn.RNN):
     """`torch.nn.RNN`, faster on the CPU: the same constructor, parameters, inputs and results."""

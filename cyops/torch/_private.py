@@ -45,3 +45,15 @@ def is_followed() -> bool:
 def stored_weights(module: torch.nn.RNNBase) -> dict[str, Any]:
     """In PyTorch's order, with None for each that is computed, as by a parametrisation."""
     return {name: module._parameters.get(name) for name in module._flat_weights_names}
+
+
+def flat_weights(module: torch.nn.RNNBase) -> dict[str, Any]:
+    """Slower, but exactly those that torch.nn would use, which its subclasses may have replaced."""
+    module._update_flat_weights()
+    return dict(zip(module._flat_weights_names, module._flat_weights, strict=True))
+
+
+def set_weights(module: torch.nn.RNNBase, weights: dict[str, torch.nn.Parameter]) -> None:
+    """Without the hooks that registering a parameter would run."""
+    module._parameters.update(weights)
+    module._init_flat_weights()

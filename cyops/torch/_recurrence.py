@@ -16,6 +16,7 @@ from .._lod import Layout, layout_of, plain_lengths
 from .._recurrent.kinds import CellWeights
 from .._recurrent.spec import make_spec
 from .._recurrent.stack import Stack, tape_widths
+from ._masked import run_masked
 from ._operator import Call, Operator
 from ._tensors import as_tensor, borrow, borrow_cells, copy, view
 
@@ -24,6 +25,7 @@ class Options(NamedTuple):
     """Of a call whose inputs are x, the parts of the state if it has one, and the weights.
 
     A packed x has the indices `batch_sizes` and `unsorted_indices`. Other 2-D x is one sequence.
+    A 3-D x may have the one index `lengths`.
     """
 
     mode: str  # this and the next six are the module's
@@ -75,17 +77,18 @@ class _Batch:
     def __init__(self, fields: tuple[Any, ...], shape: tuple[int, ...], *indices: Any) -> None:
         options = Options(*fields)
         self.model = model = _model_of(options)
-        features = model.features
-        if indices and len(shape) != 2:
+        features, is_packed = model.features, len(indices) == 2
+        if is_packed and len(shape) != 2:
             raise RuntimeError(f"packed input must be 2-D, got shape {shape}")
         if len(shape) not in (2, 3):
             raise ValueError(f"input must be 2-D or 3-D, got shape {shape}")
         if shape[-1] != features:
             raise RuntimeError(f"input must have input_size = {features} features, got {shape[-1]}")
-        if indices:
+        if is_packed:
             self.layout = _packed_layout(shape[0], *indices)
         else:
-            self.layout = layout_of(shape, None, options.batch_first)
+            lengths = indices[0] if indices else None
+            self.layout = layout_of(shape, lengths, options.batch_first, "lengths")
         count = len(self.layout.lengths)
         self.is_frame = math.prod(shape[:-1]) <= count
         axis = (count,) if indices or len(shape) == 3 else ()  # which one sequence's state lacks
@@ -105,7 +108,7 @@ class _Batch:
 unpacked_batch = lru_cache(maxsize=64)(_Batch)
 
 
-def _x_and_batch(call: Call) -> tuple[Any, _Batch]:
+def x_and_batch(call: Call) -> tuple[Any, _Batch]:
     x, make = borrow(call.inputs[0]), _Batch if call.indices else unpacked_batch
     return x, make(call.options, x.shape, *call.indices)
 
@@ -142,18 +145,18 @@ def _packed_layout(rows: int, batch_sizes: Array, unsorted_indices: Array | None
 
 class _Recurrence(Operator):
     def forward(self, call: Call, training: bool) -> list[Array]:
-        x, batch = _x_and_batch(call)
+        x, batch = x_and_batch(call)
         state = batch.state(call.inputs[1 : batch.model.first_weight], x.dtype)
         stack = batch.model.stack(call, x.dtype, batch.is_frame)
         if not training:
             return [stack.forward(x, batch.layout, *h_and_c(state)), *state]
-        y, tape = stack.forward_with_tape(x, batch.layout, *h_and_c(state))
+        y, tape = stack.forward_with_tape(x, batch.layout, *h_and_c(state), full_size=True)
         return [y, *state, tape]
 
     def backward(
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
-        x, batch = _x_and_batch(call)
+        x, batch = x_and_batch(call)
         model, stack = batch.model, batch.model.stack(call, x.dtype, single_step=True)
         grad_y = np.zeros(batch.y_shape, x.dtype) if upstream[0] is None else borrow(upstream[0])
         grad_state = batch.state(upstream[1:], x.dtype)
@@ -174,7 +177,7 @@ class _Recurrence(Operator):
         batch: Any
         if options.has_state:
             batch = rest[0].shape[1:-1]
-        elif not call.indices:
+        elif len(call.indices) < 2:
             batch = [x.shape[0 if options.batch_first else 1]] if x.ndim == 3 else []
         elif call.indices[1] is not None:
             batch = call.indices[1].shape
@@ -188,6 +191,8 @@ class _Recurrence(Operator):
         return [y, *final, tape] if training else [y, *final]
 
     def standard(self, call: Call) -> Sequence[Tensor]:
+        if len(call.indices) == 1:
+            return run_masked(call)
         options, model = call.options, _model_of(call.options)
         x, *state = call.inputs[: model.first_weight]
         batch_sizes, order = map(as_tensor, call.indices or (None, None))

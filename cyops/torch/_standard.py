@@ -17,7 +17,7 @@ from ._tensors import as_tensor, constant_lengths
 _IMPOSSIBLE = -1e30  # a log-probability; -inf would give NaN gradients
 
 
-def _up_to(numbers: Tensor, most: int) -> Tensor:
+def up_to(numbers: Tensor, most: int) -> Tensor:
     """The numbers as 1-D int64; an index error unless they are whole and from 0 to `most`."""
     numbers = numbers.reshape(-1)
     whole = numbers.long()
@@ -29,8 +29,8 @@ def _up_to(numbers: Tensor, most: int) -> Tensor:
 def _ragged_lengths(lod: Any, rows: int) -> Tensor:
     if lod is None:
         return torch.ones(rows, dtype=torch.int64).sum(0, keepdim=True)
-    lengths = _up_to(as_tensor(lod), rows)
-    return lengths + _up_to((lengths.sum() - rows).abs(), 0)
+    lengths = up_to(as_tensor(lod), rows)
+    return lengths + up_to((lengths.sum() - rows).abs(), 0)
 
 
 def _look_ahead(x: Tensor, weight: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def row_conv(x: Tensor, lod: Any, weight: Tensor, batch_first: bool) -> Tensor:
     if x.ndim == 3:
         x = x if batch_first else x.transpose(0, 1)
         if lod is not None:
-            lengths = _up_to(as_tensor(lod), x.shape[1]).reshape(x.shape[0], 1, 1)
+            lengths = up_to(as_tensor(lod), x.shape[1]).reshape(x.shape[0], 1, 1)
             x = torch.where(torch.arange(x.shape[1]).unsqueeze(1) < lengths, x, 0)
         y = _look_ahead(x, weight)
         return (y if batch_first else y.transpose(0, 1)).contiguous()
@@ -110,7 +110,7 @@ def ctc_loss(
     classes = logits.shape[1]
     blank = blank + int(classes) if blank < 0 else blank
     labels = as_tensor(labels)
-    labels = _up_to(torch.where(labels == blank, classes, labels), classes - 1)
+    labels = up_to(torch.where(labels == blank, classes, labels), classes - 1)
     labels, label_lengths = _padded(labels, label_lod)
     log_probs, lengths = _padded(logits.log_softmax(1).clamp(min=_IMPOSSIBLE), lod)
     label_lengths = label_lengths.reshape(lengths.shape)

@@ -44,7 +44,7 @@ def test_a_kernel_folder_uses_only_what_it_is_offered(user):
         ("_recurrent", "_layers|_formats|_dense|_ops|torch"),
         ("_dense", "_layers|_formats|_recurrent|_ops|torch"),
         ("_ops", "_layers|_formats|torch"),
-        ("torch", "_layers|_formats"),
+        ("torch", "_formats"),
     ],
 )
 def test_imports_point_down(folder, forbidden):

@@ -50,7 +50,7 @@ def test_what_we_cannot_run_is_left_alone():
 
     for module in (Mine(4, 5), torch.nn.GRU(4, 5).bfloat16(), torch.nn.RNN(4, 5, device="meta")):
         kind = type(module)
-        assert type(convert(module)) is kind
+        assert type(convert(module, subclasses=False)) is kind
     with pytest.warns(UserWarning, match="leaves the subclass Derived"):
         assert type(revert(Derived(4, 5))) is Derived
 

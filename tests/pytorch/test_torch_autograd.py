@@ -29,8 +29,8 @@ def tapes(monkeypatch):
     references = []
     record = Stack.forward_with_tape
 
-    def spy(*arguments):
-        y, tape = record(*arguments)
+    def spy(*arguments, **keywords):
+        y, tape = record(*arguments, **keywords)
         references.append(weakref.ref(tape))
         return y, tape
 

@@ -308,7 +308,9 @@ def test_compiled_modules_keep_their_tape(compiled, monkeypatch, name, form, opt
     if OLDEST_DYNAMO and name != "rnn":  # named tuples break its graph
         compiled = partial(compiled, fullgraph=False)
     tapes, record = [], Stack.forward_with_tape
-    monkeypatch.setattr(Stack, "forward_with_tape", lambda *a: tapes.append(1) or record(*a))
+    monkeypatch.setattr(
+        Stack, "forward_with_tape", lambda *a, **k: tapes.append(1) or record(*a, **k)
+    )
     assert_same_bits(both_passes(ours, x, state, call=compiled(ours)), want)
     assert len(tapes) == (2 if options else 1)
     with torch.no_grad():
