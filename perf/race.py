@@ -62,7 +62,7 @@ def started(contenders: list[str], threads: list[int]) -> Iterator[tuple[list[Wo
     with ExitStack() as stack:
         workers = [stack.enter_context(closing(Worker(c, n))) for c in contenders for n in threads]
         for worker in workers:
-            worker.send("load", worker.contender)
+            worker.send("load", CONTENDERS[worker.contender].path)
         versions = {worker.receive(): None for worker in workers}
         yield workers, [version for version in versions if version]
 

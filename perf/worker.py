@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from statistics import median
@@ -15,7 +16,6 @@ from time import perf_counter
 from typing import Any
 
 from perf.cases import Arrays, Case
-from perf.contenders import CONTENDERS
 
 ROOT = Path(__file__).parent.parent
 START = "from perf.worker import main; main()"
@@ -88,8 +88,8 @@ class Worker:
 
 
 class Server:
-    def load(self, contender: str) -> str:
-        self.module = CONTENDERS[contender].load()
+    def load(self, module: str) -> str:
+        self.module = import_module(module)
         gc.freeze()
         return self.module.VERSION
 

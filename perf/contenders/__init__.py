@@ -33,8 +33,12 @@ class Contender:
     def installed(self) -> bool:
         return all(find_spec(package) for package in self.packages)
 
+    @property
+    def path(self) -> str:
+        return f"{__name__}.{self.module}"
+
     def load(self) -> Any:
-        return import_module(f"{__name__}.{self.module}")
+        return import_module(self.path)
 
 
 def drop_in(case: Case) -> bool:

@@ -1,0 +1,1 @@
+"""Whole programs on the real libraries, with our line and without."""

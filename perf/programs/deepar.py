@@ -1,0 +1,72 @@
+"""pytorch-forecasting's DeepAR, with two LSTM layers of 128 units, on 64 made-up series."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+
+import lightning
+import numpy as np
+import pandas as pd
+import pytorch_forecasting
+import torch
+from pytorch_forecasting import DeepAR, TimeSeriesDataSet
+
+import cyops.torch
+from perf.cases import Arrays
+from perf.contenders import TOLERANCES, Entry
+
+VERSION = f"pytorch-forecasting {pytorch_forecasting.__version__}"
+SERIES, PAST, FUTURE, WINDOWS, SAMPLES = 64, 60, 20, 10, 100
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
+
+def dataset(predict: bool) -> TimeSeriesDataSet:
+    rng, steps = np.random.default_rng(0), PAST + FUTURE + WINDOWS - 1
+    series, time = np.indices((SERIES, steps)).reshape(2, -1)
+    value = np.sin(0.3 * time + series) + 0.1 * rng.normal(size=len(time))
+    return TimeSeriesDataSet(
+        pd.DataFrame({"series": series, "time": time, "value": value}),
+        time_idx="time",
+        target="value",
+        group_ids=["series"],
+        max_encoder_length=PAST,
+        max_prediction_length=FUTURE,
+        time_varying_unknown_reals=["value"],
+        predict_mode=predict,
+    )
+
+
+def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
+    work, variant = case
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.manual_seed(0)
+    data = dataset(predict=work == "predict")
+    loader = data.to_dataloader(train=work == "fit", batch_size=SERIES)
+    model = DeepAR.from_dataset(data, hidden_size=128, rnn_layers=2, dropout=0.1)
+    if variant == "convert":
+        cyops.torch.convert(model, subclasses=True)
+    elif variant == "quantize int8":
+        cyops.torch.quantize(model, "int8", subclasses=True)
+
+    def predict() -> torch.Tensor:
+        torch.manual_seed(0)
+        return model.predict(loader, mode="samples", n_samples=SAMPLES, trainer_kwargs={**QUIET})
+
+    def fit() -> torch.Tensor:
+        torch.manual_seed(0)
+        trainer = lightning.Trainer(max_epochs=1, **QUIET)
+        trainer.fit(model, loader)
+        return trainer.callback_metrics["train_loss_epoch"].reshape(1)
+
+    def read(result: torch.Tensor) -> Arrays:
+        return {"y": result.numpy()}
+
+    tolerance = TOLERANCES["int8"] if "int8" in variant else None
+    yield Entry(variant, predict if work == "predict" else fit, read, tolerance=tolerance)
