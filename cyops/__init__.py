@@ -13,6 +13,7 @@ from ._layers.linear import Linear
 from ._layers.loading import load, load_onnx, save
 from ._layers.recurrent import GRU, LSTM, RNN
 from ._lod import LoD
+from ._ops.crf import CRFGradients, crf_decode, crf_loss, crf_loss_and_grad, crf_marginals
 from ._ops.ctc import CTCAlignment, ctc_align, ctc_greedy_decode, ctc_loss, ctc_loss_and_grad
 from ._ops.fusion_gru import FusionGRUGradients, fusion_gru, fusion_gru_grad
 from ._ops.fusion_lstm import FusionLSTMGradients, fusion_lstm, fusion_lstm_grad
@@ -28,6 +29,7 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "CRFGradients",
     "CTCAlignment",
     "CTCDecoder",
     "CTCDecoderStream",
@@ -46,6 +48,10 @@ __all__ = [
     "RowConvGradients",
     "RowConvStream",
     "__version__",
+    "crf_decode",
+    "crf_loss",
+    "crf_loss_and_grad",
+    "crf_marginals",
     "ctc_align",
     "ctc_greedy_decode",
     "ctc_loss",

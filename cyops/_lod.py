@@ -164,7 +164,11 @@ def padded_layout(
 
 
 def layout_of(
-    shape: tuple[int, ...], lod: LoDLike, batch_first: bool = False, name: str = "lod"
+    shape: tuple[int, ...],
+    lod: LoDLike,
+    batch_first: bool = False,
+    name: str = "lod",
+    data: str = "x",
 ) -> Layout:
     """Where the sequences lie in an `x` of this shape: ragged if 2-D, padded if 3-D."""
     if batch_first is not False:
@@ -173,7 +177,7 @@ def layout_of(
         plain = plain_lengths(lod)
         if plain and plain[2] == shape[0]:  # a LoD and a Layout's constructor would double the cost
             return _new_tuple(Layout, (plain[0], plain[1], 1, False, None))
-        return ragged_lod(lod, shape[0], name)._layout
+        return ragged_lod(lod, shape[0], name, data)._layout
     if len(shape) != 3:
         raise ValueError(
             f"x must be ragged, (rows, features), or padded, (steps, batch, features), "

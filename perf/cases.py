@@ -196,6 +196,37 @@ class CTC(Case):
 
 
 @dataclass(frozen=True)
+class CRF(Case):
+    """Batch first, with no padding. Without `gradient` it decodes, and "y" is the paths' scores."""
+
+    batch: int
+    steps: int
+    tags: int
+
+    @property
+    def tolerance(self) -> float:
+        return 2e-3  # float32 sums of scores reach a thousand
+
+    def emissions(self) -> np.ndarray:
+        return noise(0, self.batch, self.steps, self.tags, bound=3)
+
+    def scores(self) -> Arrays:
+        """By the names of pytorch-crf's parameters."""
+        start, end = noise(1, 2, self.tags)
+        transitions = noise(2, self.tags, self.tags)
+        return {"start_transitions": start, "end_transitions": end, "transitions": transitions}
+
+    def truth(self) -> np.ndarray:
+        return np.random.default_rng(3).integers(self.tags, size=(self.batch, self.steps))
+
+    def path_scores(self, paths: np.ndarray) -> np.ndarray:
+        start, end, transitions = self.scores().values()
+        emitted = np.take_along_axis(self.emissions(), paths[..., None], 2).sum((1, 2))
+        moves = transitions[paths[:, :-1], paths[:, 1:]].sum(1)
+        return start[paths[:, 0]] + emitted + moves + end[paths[:, -1]]
+
+
+@dataclass(frozen=True)
 class Linear(Case):
     rows: int
     inputs: int
@@ -357,6 +388,11 @@ TORCH_FRAMES = [
     for cell in GATES
     for units, batch in [(64, 1), (200, 3), (300, 1), (500, 1), (512, 1), (512, 4), (512, 8)]
 ]
+CRFS = [
+    *(CRF(label(s), *s) for s in [(32, 40, 9), (32, 40, 57), (8, 400, 17), (64, 30, 200)]),
+    *(CRF(label(s), *s, neighbour=True) for s in [(29, 37, 5), (7, 333, 19), (37, 23, 131)]),
+]
+
 GROUPS: dict[str, list[Case]] = {
     "operators": [
         *OPERATORS,
@@ -385,6 +421,8 @@ GROUPS: dict[str, list[Case]] = {
     "conv1d": CONV1D,
     "silero": silero_cases(),
     "torch_frame": [*TORCH_FRAMES],
+    "torch_crf": [replace(case, gradient=True) for case in CRFS],
+    "torch_crf_decode": [*CRFS],
 }
 GROUPS["torch_ctc"] = GROUPS["ctc"]
 CASES = [replace(case, group=group) for group, cases in GROUPS.items() for case in cases]

@@ -103,6 +103,23 @@ class Kernels(Protocol):
         grad_weight: Array | None = None,  # written, or added to
         add_grad_weight: bool = False,
     ) -> None: ...
+    def run_crf(
+        self,
+        schedule: Schedule,
+        emissions: Array,  # (..., tags)
+        transitions: Array,
+        start: Array,
+        end: Array,
+        *,
+        best: bool,  # the best path, in place of the sum over all
+        path: Indices | None,  # ragged: written if `best`, or else the tags whose loss is wanted
+        scales: Array | None,  # (sequences,): the gradient of each loss
+        # These are written, but not for empty sequences or padding.
+        results: Array,  # (sequences,): the best score, or the loss, or with no path log Z
+        marginals: Array | None,  # like emissions; with `gradients`, their gradient
+        gradients: Array | None,  # (tags + 2, tags): of transitions as (to, from), start and end
+        threads: int,
+    ) -> None: ...
     def run_dense(
         self,
         layer: PackedDense,

@@ -26,7 +26,9 @@ def drops_out(module: torch.nn.RNNBase) -> bool:
 
 def given_lengths(extra: Any, lengths: Any) -> Any:
     """The tracing exporter of `torch.onnx` passes even a keyword-only argument by position."""
-    if type(extra) is not tuple or not extra:  # torch.fx has a proxy for the tuple
+    if type(extra) is not tuple:  # but a proxy: this is torch.fx's root, which torch.nn refuses
+        return None
+    if not extra:
         return lengths
     if len(extra) > 1 or not torch.jit.is_tracing():
         raise TypeError("forward takes only input and hx by position; pass lengths by its name")

@@ -61,5 +61,5 @@ class _FrozenWeight(torch.nn.Parameter):
     def __deepcopy__(self, memo: Any) -> "_FrozenWeight":
         return _FrozenWeight(self.shape, self.dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"FrozenWeight(shape={tuple(self.shape)}, dtype={self.dtype})"

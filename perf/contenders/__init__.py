@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from perf.cases import Arrays, Case, Recurrent
+from perf.cases import CRF, Arrays, Case, Recurrent
 
 PEAK_FLOPS_PER_THREAD = 1_000_000_000  # the work in one call of the "peak" contender
 TOLERANCES = {"int8": 0.1, "int16": 1e-3}  # enough to tell rounding from a wrong result
@@ -50,6 +50,10 @@ def exportable(case: Case) -> bool:
     return not case.gradient and not drop_in(case)
 
 
+def is_crf(case: Case) -> bool:
+    return isinstance(case, CRF)
+
+
 def is_layer(case: Case) -> bool:
     return isinstance(case, Recurrent) and case.call == "layer"
 
@@ -65,7 +69,13 @@ CONTENDERS = {
     "torch": Contender(
         "pytorch", "peer", ("torch",), lambda case: case.group != "silero" and not drop_in(case)
     ),
-    "torch.nn": Contender("torch_modules", "peer", ("torch",), drop_in),
+    "torch.nn": Contender(
+        "torch_modules", "peer", ("torch",), lambda case: drop_in(case) and not is_crf(case)
+    ),
+    "pytorch-crf": Contender("pytorch_crf", "peer", ("torch", "torchcrf"), is_crf),
+    "hmmlearn": Contender(
+        "hmm_learn", "peer", ("hmmlearn",), lambda case: is_crf(case) and not case.gradient
+    ),
     "jax": Contender("jax_scan", "peer", ("jax",), is_layer),
     "onnxruntime": Contender("onnx_runtime", "peer", ("onnx", "onnxruntime"), exportable),
     "openvino": Contender(

@@ -5,17 +5,19 @@ from collections.abc import Iterator
 import torch
 
 import cyops.torch
-from perf.cases import CTC, Recurrent
+from perf.cases import CRF, CTC, Recurrent
 from perf.contenders import Entry, drop_in, pytorch
-from perf.contenders.torch_modules import drop_in_entry
+from perf.contenders.torch_modules import crf_entry, drop_in_entry
 
 VERSION = ""
 
 
-def entries(case: Recurrent | CTC, threads: int) -> Iterator[Entry]:
+def entries(case: Recurrent | CTC | CRF, threads: int) -> Iterator[Entry]:
     torch.set_num_threads(threads)
     cyops.set_num_threads(threads)
-    if not drop_in(case):
+    if isinstance(case, CRF):
+        yield crf_entry("cyops.torch", cyops.torch.CRF, case)
+    elif not drop_in(case):
         pytorch.mode.close()
         kind = getattr(cyops.torch, case.cell)
         yield pytorch.module_entry("cyops.torch", kind, case, packed=case.ragged)

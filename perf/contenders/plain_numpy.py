@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from perf.cases import (
+    CRF,
     CTC,
     WEIGHT_KINDS,
     Arrays,
@@ -169,3 +170,32 @@ def silero(case: Silero, threads: int) -> Iterator[Entry]:
         return {"y": sigmoid(y @ weights["final_conv.weight"].ravel() + weights["final_conv.bias"])}
 
     yield Entry("NumPy", run, dict)
+
+
+@entries.register
+def crf(case: CRF, threads: int) -> Iterator[Entry]:
+    emissions, (start, end, transitions) = case.emissions().swapaxes(0, 1), case.scores().values()
+    truth, weights = case.truth().T, np.exp(transitions)
+
+    def decode() -> Arrays:
+        best = start + emissions[0]
+        for row in emissions[1:]:
+            best = (best[:, :, None] + transitions).max(1) + row
+        return {"y": (best + end).max(1)}
+
+    def gradients() -> Arrays:
+        """Of the log-likelihood, on rescaled probabilities, which suits these mild scores."""
+        forward = [np.exp(normalise(start + emissions[0], 1))]
+        for row in emissions[1:]:
+            reached = forward[-1] @ weights * np.exp(row)
+            forward.append(reached / reached.sum(1, keepdims=True))
+        marginals, pairs = [np.exp(normalise(np.log(forward[-1]) + end, 1))], 0 * weights
+        for earlier in forward[-2::-1]:
+            ratios = marginals[-1] / (earlier @ weights)
+            pairs -= earlier.T @ ratios * weights
+            marginals.append(earlier * (ratios @ weights.T))
+        np.add.at(pairs, (truth[:-1], truth[1:]), 1)
+        grad = np.eye(case.tags, dtype=np.float32)[truth] - marginals[::-1]
+        return {"emissions": grad.swapaxes(0, 1), "transitions": pairs}
+
+    yield Entry("NumPy", gradients if case.gradient else decode, dict)

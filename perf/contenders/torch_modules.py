@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from perf.cases import CTC, Arrays, Recurrent
+from perf.cases import CRF, CTC, Arrays, Recurrent
 from perf.contenders import Entry, pytorch
 
 VERSION = pytorch.VERSION
@@ -56,3 +56,25 @@ def ctc(name: str, module: torch.nn.CTCLoss, case: CTC) -> Entry:
         return {"logits": gradients[0].numpy().swapaxes(0, 1)}
 
     return Entry(name, lambda: torch.autograd.grad(module(*arguments), log_probs), read)
+
+
+def crf_entry(name: str, kind: Any, case: CRF) -> Entry:
+    """Time first, as pytorch-crf works, and with a mask, as users pass one."""
+    pytorch.mode.close()
+    module = kind(case.tags)
+    module.load_state_dict({key: tensor(scores) for key, scores in case.scores().items()})
+    emissions, truth = (tensor(x.swapaxes(0, 1).copy()) for x in (case.emissions(), case.truth()))
+    mask = torch.ones_like(truth, dtype=torch.bool)
+    if not case.gradient:
+        pytorch.mode.enter_context(torch.inference_mode())
+        return Entry(
+            name,
+            lambda: module.decode(emissions, mask),
+            lambda paths: {"y": case.path_scores(np.array(paths))},
+        )
+    inputs = [emissions.requires_grad_(), *module.parameters()]
+    return Entry(
+        name,
+        lambda: torch.autograd.grad(module(emissions, truth, mask), inputs),
+        lambda g: {"emissions": g[0].numpy().swapaxes(0, 1), "transitions": g[3].numpy()},
+    )

@@ -25,12 +25,18 @@ class Program(NamedTuple):
 
 
 _FLAIR = ("stock", "PyTorch's int8", "convert", "quantize float32", "quantize int8")
+_TAGGER = ("stock", "convert", "convert and CRF")
 PROGRAMS = [
     Program("deepar", "pytorch_forecasting", "predict", ("stock", "convert", "quantize int8")),
     Program("deepar", "pytorch_forecasting", "fit", ("stock", "convert")),
     Program("flair_tagger", "flair", "32 in a batch", _FLAIR),
     Program("flair_tagger", "flair", "one at a time", _FLAIR),
     Program("ppo", "sb3_contrib", "learn", ("stock", "one masked call", "convert", "example")),
+    *(
+        Program("crf_tagger", "torchcrf", f"{task}, {tags} tags", _TAGGER)
+        for tags in (17, 73)
+        for task in ("train", "decode")
+    ),
 ]
 
 

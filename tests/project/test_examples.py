@@ -46,6 +46,22 @@ def test_spelling_to_phones(run, example):
     assert_same_bits(type(model)(cyops.load("phones.npz")).weights, model.weights)
 
 
+def test_stress_marks(run, example):
+    assert example("stress_marks").tags_of(["", "1", "", "0", "2"]) == [0, 2, 8, 9, 7]
+    words = ["".join(letters) for letters in itertools.product("abeo", repeat=4)]
+
+    def spoken(word):  # the last vowel has the stress
+        last = len(word.rstrip("b")) - 1
+        return [c.upper() + ("" if c == "b" else str(int(n == last))) for n, c in enumerate(word)]
+
+    lines = [" ".join([word, *spoken(word), "# a comment, NOT A1 PHONE"]) for word in words]
+    output = run("stress_marks", {"cmudict/data/cmudict.dict": lines})
+    assert re.findall(r"(\w+) the CRF: (.+?)% of words", output) == [
+        ("without", "100.0"),
+        ("with", "100.0"),
+    ]
+
+
 def test_japanese_vowels(run, rng):
     def lines(count):
         yield from ["#A comment", "@dimensions 12", "@data"]

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from perf.cases import CASES, CTC, Conv1d, Linear, LogSoftmax, Recurrent, RowConv
+from perf.cases import CASES, CRF, CTC, Conv1d, Linear, LogSoftmax, Recurrent, RowConv
 from perf.contenders import CONTENDERS, PEAK_FLOPS_PER_THREAD, plain_numpy
 from perf.race import Lane, Row, check, race, started
 from perf.report import report
@@ -27,6 +27,7 @@ def shrunk(case):
         Linear: {"rows": 3, "inputs": 5, "outputs": 4},
         Conv1d: {"inputs": 3, "outputs": 4, "lengths": (3, 8, 5)},
         LogSoftmax: {"shape": (3, 4, 5)},
+        CRF: {"batch": 2, "steps": 4, "tags": 3},
         CTC: {"steps": 9, "batch": 2, "classes": 3, "label_length": 4},
     }
     return replace(case, name="", **sizes[type(case)]) if type(case) in sizes else case

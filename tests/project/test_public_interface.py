@@ -18,6 +18,7 @@ RNN = (
 )
 ROW_CONV = "x lod weight * batch_first=False out=None accumulate=False"
 CTC = "logits lod labels label_lod * blank=0 zero_infinity=False"
+CRF = "transitions * start=None end=None batch_first=False"
 LAYER = (
     "input_size hidden_size num_layers=1 * bidirectional=False reverse=False bias=True "
     "activations=None clip=None dtype rng=None weight_dtype=None input_dtype=None"
@@ -45,6 +46,11 @@ SIGNATURES = {
     "from_bfloat16": "bits",
     "reshape": "x shape * inplace=False",
     "reshape_grad": "grad_out x_shape * inplace=False",
+    "crf_loss": f"emissions lod tags {CRF}",
+    "crf_loss_and_grad": f"emissions lod tags {CRF}",
+    "crf_marginals": f"emissions lod {CRF}",
+    "crf_decode": f"emissions lod {CRF}",
+    "CRFGradients": "emissions transitions start end",
     "ctc_loss": CTC,
     "ctc_loss_and_grad": CTC,
     "ctc_align": "logits lod labels label_lod * blank=0",

@@ -1,4 +1,4 @@
-# Vectors, rows, activations, threads and memory. Nothing here knows a layer or an operator.
+# Vectors, rows, sequences, activations, threads and memory. Nothing here knows an operator.
 #
 # Offers: everything.
 # May use: nothing.
@@ -23,5 +23,6 @@ from cyops._kernels.host cimport *
 
 include "activations.pyx"
 include "peak.pyx"
+include "schedule.pyx"
 
 VECTOR_BITS = LANES * REAL_BITS

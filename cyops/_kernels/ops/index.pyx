@@ -1,4 +1,4 @@
-# The operators that carry no state from row to row.
+# The operators that need no recurrent driver.
 #
 # Offers: nothing. Python calls it.
 # May use: base, gemm.
@@ -13,6 +13,11 @@ include "ctc.pyx"
 include "ctc_padded.pyx"
 include "ctc_decode.pyx"
 include "ctc_align.pyx"
+include "crf_scores.pyx"
+include "crf_group.pyx"
+include "crf_forward.pyx"
+include "crf_backward.pyx"
+include "crf.pyx"
 include "dense_windows.pyx"
 include "dense.pyx"
 include "dense_gradients.pyx"
