@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from .._checks import Array, check_matrix, check_shape, choice, flag, integer, warn
-from .._recurrent.kinds import KINDS
+from .._recurrent.kinds import KINDS, Formula
+from .._recurrent.spec import make_spec
 from .._weights import weight_array
 from .foreign import Parts, reorder_gates, single_layer
 
@@ -42,6 +43,7 @@ _ACTIVATIONS: dict[str, Any] = {
     "sparse_sigmoid": ("hardsigmoid", 0.5, 0.5),
 }
 _HARD_SIGMOID_SLOPES = {"2": 0.2, "3": 1 / 6}  # by the major version
+ACTIVATION_NAMES = (*_ACTIVATIONS, "hard_sigmoid")
 
 
 def _major_version(version: int | str | None) -> str | None:
@@ -54,7 +56,7 @@ def _major_version(version: int | str | None) -> str | None:
 def _activation(option: str, value: Any, version: str | None) -> Any:
     if isinstance(value, Mapping):
         raise ValueError(f"{option} must be a built-in function's name, got the object {value}")
-    name = choice(option, "linear" if value is None else value, [*_ACTIVATIONS, "hard_sigmoid"])
+    name = choice(option, "linear" if value is None else value, ACTIVATION_NAMES)
     if name != "hard_sigmoid":
         return _ACTIVATIONS[name]
     if version is None:
@@ -72,6 +74,13 @@ def _activations(kind: str, config: Mapping[str, Any], version: str | None) -> l
     option = "recurrent_activation"
     gate = _activation(option, config.get(option, "sigmoid"), version)
     return [gate, main, main] if kind == "LSTM" else [gate, main]
+
+
+def formula(kind: str, config: Mapping[str, Any]) -> Formula:
+    """Of a cell of Keras 3, for its weights as they are, without reordering."""
+    own = {"reset_after": config["reset_after"]} if kind == "GRU" else {}
+    spec = make_spec(kind, 1, 1, activations=_activations(kind, config, "3"), **own)
+    return spec.formulas()[0]._replace(gate_order=_GATE_ORDER[kind])
 
 
 def _unwrap(option: str, serialized: Any, *class_names: str) -> dict[str, Any]:

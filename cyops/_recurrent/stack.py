@@ -70,20 +70,20 @@ class Stack:
         return self._forward(x, self._kernels.Schedule(layout, slots), h, c, trace, tape=None)
 
     def forward_with_tape(
-        self, x: Array, layout: Layout, h: Array, c: Array | None, *, full_size: bool = False
+        self, x: Array, layout: Layout, h: Array, c: Array | None, *, tape: Array | None = None
     ) -> tuple[Array, Array]:
         """As `forward`, and the tape: one flat array, which may be copied or moved.
 
-        With `full_size` it has unused room for the padding, so that its size follows from x's.
+        A `tape` that is given must have at least the size that `tape_widths` says.
         """
         schedule = self._kernels.Schedule(layout)
-        tape = self._new_tape(x, math.prod(x.shape[:-1]) if full_size else schedule.rows)
+        tape = self._new_tape(x, schedule) if tape is None else tape
         return self._forward(x, schedule, h, c, trace=None, tape=tape), tape
 
     def elman_tape(self, inputs: list[Array], layout: Layout, h: Array, trace: Array) -> Array:
         """The tape of a finished call, from each layer's input, the initial h and the trace."""
         schedule = self._kernels.Schedule(layout)
-        tape = self._new_tape(inputs[0], schedule.rows)
+        tape = self._new_tape(inputs[0], schedule)
         for place, given in zip(self._upper_inputs(inputs[0], tape), inputs[1:], strict=True):
             place[...] = given
         self._kernels.fill_elman_tape(self._layers[0][0], schedule, h=h, trace=trace, tape=tape)
@@ -159,11 +159,11 @@ class Stack:
         )
         return y
 
-    def _new_tape(self, x: Array, steps: int) -> Array:
+    def _new_tape(self, x: Array, schedule: "Schedule") -> Array:
         rows, outputs = self.weights[0].weight_hh.shape
         units = rows // len(self._directions[0].gate_order)
         per_step, per_row = tape_widths(self._directions, len(self._layers), units, outputs)
-        return empty((steps * per_step + math.prod(x.shape[:-1]) * per_row,), self.dtype)
+        return empty((schedule.rows * per_step + math.prod(x.shape[:-1]) * per_row,), self.dtype)
 
     def _upper_inputs(self, x: Array, tape: Array) -> list[Array]:
         """The inputs of all layers but the first, which lie at the tape's end."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._arrays import empty
 from .._checks import Array, clean, whole_numbers
 from .._kernels import host
 from .._lod import Layout, layout_of, plain_lengths
@@ -61,6 +62,8 @@ class _Model:
         self.features = spec.cell_shapes(layers.start)["weight_ih"][1]
         self.formulas, self.state_sizes = spec.formulas(), spec.state_sizes
         self.first_weight = 1 + len(self.state_sizes) * options.has_state  # among the inputs
+        sizes = options.hidden_size, spec.output_size
+        self.tape_width = sum(tape_widths(self.formulas, options.layers, *sizes))
 
     def stack(self, call: Call, dtype: np.dtype, single_step: bool) -> Stack:
         """On the weights as they are now. No later call reuses it, so it is never stale."""
@@ -150,7 +153,9 @@ class _Recurrence(Operator):
         stack = batch.model.stack(call, x.dtype, batch.is_frame)
         if not training:
             return [stack.forward(x, batch.layout, *h_and_c(state)), *state]
-        y, tape = stack.forward_with_tape(x, batch.layout, *h_and_c(state), full_size=True)
+        # With room for any padding, so that its size follows from the shapes.
+        tape = empty((math.prod(x.shape[:-1]) * batch.model.tape_width,), x.dtype)
+        y, _ = stack.forward_with_tape(x, batch.layout, *h_and_c(state), tape=tape)
         return [y, *state, tape]
 
     def backward(
@@ -186,8 +191,7 @@ class _Recurrence(Operator):
         outputs = model.state_sizes[0]
         y = x.new_empty((*x.shape[:-1], len(model.formulas) * outputs))
         final = [x.new_empty((len(model.shapes), *batch, size)) for size in model.state_sizes]
-        widths = tape_widths(model.formulas, options.layers, options.hidden_size, outputs)
-        tape = x.new_empty(math.prod(x.shape[:-1]) * sum(widths))
+        tape = x.new_empty(math.prod(x.shape[:-1]) * model.tape_width)
         return [y, *final, tape] if training else [y, *final]
 
     def standard(self, call: Call) -> Sequence[Tensor]:
