@@ -13,7 +13,6 @@ from ._kernels import host
 Indices = NDArray[np.int64]
 plain_lengths = host.plain_lengths
 _new_tuple = tuple.__new__
-_MASK_HINT = "; for a mask of (batch, steps), pass x[mask] with the lengths mask.sum(1)"
 
 
 class Layout(NamedTuple):
@@ -29,6 +28,12 @@ class Layout(NamedTuple):
     step_rows: Indices | None = None
 
 
+def _mask_hint(name: str) -> str:
+    """The PyTorch modules, whose argument is `lengths`, take no ragged x."""
+    rows = "" if name == "lengths" else "x[mask] with "
+    return f"; for a mask of (batch, steps), pass {rows}the lengths mask.sum(1)"
+
+
 def _one_level(name: str, value: ArrayLike) -> Indices:
     """A flat list of integers, also from Paddle's nested form."""
     if isinstance(value, Sequence) and len(value) > 1:
@@ -38,10 +43,10 @@ def _one_level(name: str, value: ArrayLike) -> Indices:
         array = any_array(name, value)
         axes, several_levels = array.ndim, array.shape[:-1] not in ((), (1,))
     if several_levels:
-        hint = "; pass a state by its name" if axes > 2 else _MASK_HINT
+        hint = "; pass a state by its name" if axes > 2 else _mask_hint(name)
         raise ValueError(f"{name} must have one level, like [2, 3] or [[2, 3]], got several{hint}")
     if any_array(name, value).dtype == bool:
-        raise TypeError(f"{name} must hold integers, got booleans{_MASK_HINT}")
+        raise TypeError(f"{name} must hold integers, got booleans{_mask_hint(name)}")
     numbers = whole_numbers(name, value)
     if numbers.ndim == 0:
         raise TypeError(f"{name} must be a sequence, like [2, 3], got the single number {numbers}")
@@ -152,7 +157,7 @@ def padded_layout(
     lengths, _, rows, longest = _measured(name, lod.lengths if isinstance(lod, LoD) else lod)
     if len(lengths) != batch:
         hint = "; for offsets use LoD.from_offsets" if len(lengths) == batch + 1 else ""
-        hint = _MASK_HINT if (batch, len(lengths)) == (1, steps) else hint
+        hint = _mask_hint(name) if (batch, len(lengths)) == (1, steps) else hint
         raise ValueError(
             f"{name} must have a length for each of the {batch} padded sequences "
             f"(batch_first={batch_first}), got {len(lengths)}{hint}"

@@ -106,9 +106,12 @@ def quantize(
         raise ValueError(f"input_dtype must be None or float32, as dtype is, got {input_dtype}")
     changes = []
     for name, module in _allowed("quantize", _modules_of(model, _RECURRENT), subclasses).items():
-        _check_freezable(f"model.{name}".rstrip("."), module)
-        new = class_for(_original_class(module), True)
-        changes.append((module, new, packed_layer(module, dtype, input_dtype)))
+        _check_freezable(path := f"model.{name}".rstrip("."), module)
+        try:
+            layer = packed_layer(module, dtype, input_dtype)
+        except ValueError as error:
+            raise ValueError(f"in {path}, {error}") from error
+        changes.append((module, class_for(_original_class(module), True), layer))
     for module, new, layer in changes:
         _set_class(module, new)
         freeze(module, layer)

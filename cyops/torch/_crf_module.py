@@ -33,7 +33,7 @@ def _ragged(inputs: Sequence[Tensor], mask: Any, batch_first: bool) -> tuple[Cha
     for name, scores, shape in zip(_SHARED, shared, [(tags, tags), (tags,), (tags,)], strict=True):
         host.check_tensor(name, scores, shape, emissions.dtype)
     places = np.arange(outer * inner).reshape(outer, inner)
-    mask = np.ones(places.shape, bool) if mask is None else mask.astype(bool, copy=False)
+    mask = np.ones(places.shape, bool) if mask is None else mask
     places, mask = (places, mask) if batch_first else (places.T, mask.T)
     rows = places[mask]
     emissions = np.frombuffer(emissions, emissions.dtype).reshape(-1, tags).take(rows, 0)
@@ -44,8 +44,9 @@ def _time_major(call: Call) -> tuple[list[Tensor], list[Tensor]]:
     """For the standard operators: the scores, and then the mask and any tags."""
     emissions, *shared = call.inputs
     mask, *tags = [as_tensor(item) for item in call.indices]
-    mask = torch.ones_like(emissions[..., 0], dtype=torch.bool) if mask is None else mask.bool()
-    indices = [item.to(emissions.device) for item in [mask, *[item.long() for item in tags]]]
+    mask = torch.ones_like(emissions[..., 0], dtype=torch.bool) if mask is None else mask
+    tags = [torch.where(item.long() == item, item.long(), -1) for item in tags]  # an index error
+    indices = [item.to(emissions.device) for item in [mask, *tags]]
     if call.options.batch_first:
         emissions, indices = emissions.transpose(0, 1), [item.t() for item in indices]
     dtype = torch.promote_types(emissions.dtype, torch.float32)
@@ -106,6 +107,8 @@ def _checked_call(module: "CRF", emissions: Any, **indices: Any) -> tuple[Call, 
         scores = [checked("emissions", part) for part in scores] if is_served else scores
         dtype = torch.promote_types(scores[0].dtype, scores[1].dtype)
         scores = [part.to(dtype) for part in scores]
+    if indices["mask"] is not None:
+        indices["mask"] = indices["mask"].bool()
     return Call(scores, [*indices.values()], _Options(bool(module.batch_first))), is_served
 
 
@@ -156,6 +159,6 @@ class CRF(Leaf):
             with torch.no_grad():
                 scores, (kept,) = _time_major(call)
                 return _crf_standard.best_paths(scores, kept)
-        chains, _ = _ragged(call.inputs, copies(mask), *call.options)
+        chains, _ = _ragged(call.inputs, copies(call.indices[0]), *call.options)
         tags = chains.decode()[0].tolist()
         return [tags[start:stop] for start, stop in pairwise(chains.layout.starts.tolist())]

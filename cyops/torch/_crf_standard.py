@@ -25,7 +25,10 @@ def _path_score(scores: list[Tensor], tags: Tensor, mask: Tensor) -> Tensor:
 def log_likelihood(scores: list[Tensor], tags: Tensor, mask: Tensor) -> Tensor:
     """`scores` are the emissions, transitions, start and end."""
     emissions, transitions, start, end = [part.clamp(min=_IMPOSSIBLE) for part in scores]
-    emissions = torch.where(mask.unsqueeze(2), emissions, 0)
+    is_bad = mask.unsqueeze(2) & ~(emissions < torch.inf)  # kept from the shared gradients
+    spoilt = torch.where(is_bad.any(2).any(0), torch.nan, 0).unsqueeze(1).to(emissions.dtype)
+    nan_or_zero = (torch.where(mask.unsqueeze(2), emissions, 0) * spoilt).sum((0, 2))
+    emissions = torch.where(mask.unsqueeze(2) & ~is_bad, emissions, 0)
     logs = emissions.new_zeros(emissions.shape[1:])
     has_begun = mask.new_zeros(mask.shape[1], 1)
     for emission, is_on in zip(emissions.unbind(0), mask.unsqueeze(2).unbind(0), strict=True):
@@ -33,7 +36,8 @@ def log_likelihood(scores: list[Tensor], tags: Tensor, mask: Tensor) -> Tensor:
         logs, has_begun = torch.where(is_on, reached + emission, logs), has_begun | is_on
     log_z = torch.where(has_begun.squeeze(1), (logs + end).logsumexp(1), 0)
     score = _path_score(scores, tags, mask)
-    return torch.where(score == -torch.inf, -torch.inf, score - log_z)
+    is_settled = (score == -torch.inf) | nan_or_zero.isnan()
+    return torch.where(is_settled, -torch.inf, score - log_z) + nan_or_zero
 
 
 def best_paths(scores: list[Tensor], mask: Tensor) -> list[list[int]]:

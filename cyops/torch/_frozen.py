@@ -20,7 +20,7 @@ from ._arguments import (
 from ._frozen_weight import _FrozenWeight
 from ._modules import OnKernels
 from ._operator import Call, is_training
-from ._private import flat_weights, set_weights, stored_weights
+from ._private import flat_weights, set_weights, stored_weights, take_other_weights
 from ._recurrence import Options, h_and_c, x_and_batch
 from ._tensors import copies, copy
 from ._tracing import needs_standard_operators
@@ -42,18 +42,18 @@ def packed_layer(module: torch.nn.RNNBase, dtype: str, input_dtype: Any) -> Laye
 
 def freeze(module: torch.nn.RNNBase, layer: Layer) -> None:
     """All but the change of class."""
-    stand_ins: dict[str, Any] = {
-        name: _FrozenWeight(weight.shape, weight.dtype)
-        for name, weight in stored_weights(module).items()
-    }
+    weights = stored_weights(module)
+    stand_ins: dict[str, Any] = {n: _FrozenWeight(w.shape, w.dtype) for n, w in weights.items()}
+    trained = [name for name, weight in weights.items() if weight.requires_grad]
     set_weights(module, stand_ins)
+    vars(module).setdefault("_cyops_trained", trained)
     vars(module).update(_cyops_layer=layer, _cyops_stand_ins=stand_ins)
 
 
 def thaw(module: "Frozen") -> None:
     """The inverse of `freeze`."""
     set_weights(module, _dequantised(module))
-    del module._cyops_layer, module._cyops_stand_ins
+    del module._cyops_layer, module._cyops_stand_ins, module._cyops_trained
 
 
 def _dequantised(module: "Frozen") -> dict[str, Any]:
@@ -62,8 +62,17 @@ def _dequantised(module: "Frozen") -> dict[str, Any]:
     with torch.inference_mode(False):
         for name, array in module._cyops_layer.state_dict().items():
             if weights[name] is module._cyops_stand_ins[name]:
-                weights[name] = torch.nn.Parameter(torch.from_numpy(array).to(weights[name].dtype))
+                values = torch.from_numpy(array).to(weights[name].dtype)
+                weights[name] = torch.nn.Parameter(values, name in module._cyops_trained)
     return {name: weight for name, weight in weights.items() if weight is not None}
+
+
+def _twin(module: "Frozen", weights: dict[str, Any]) -> Any:
+    """The module with other weights, for torch.nn to work on while other threads call this one."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    set_weights(twin, weights)
+    return twin
 
 
 def _refusal(what: str) -> RuntimeError:
@@ -110,7 +119,7 @@ def _forward_eagerly(module: "Frozen", sequences: Any, hx: Any, lengths: Any) ->
     layer, stand_ins = module._cyops_layer, module._cyops_stand_ins
     options = Options(*options_of(module, hx))
     if needs_standard_operators((sequences, hx, lengths)):
-        raise _refusal("cannot be traced or transformed")
+        raise _refusal("takes only plain tensors, not subclasses, and no tracer or transform")
     if any([w is not stand_ins[name] for name, w in flat_weights(module).items()]):
         raise _refusal("takes new weights only through load_state_dict")
     if not _fits_layer(options, layer._spec):
@@ -129,10 +138,11 @@ def _forward_eagerly(module: "Frozen", sequences: Any, hx: Any, lengths: Any) ->
 
 
 class Frozen(OnKernels):
-    """Pickles hold these two attributes."""
+    """Pickles hold these attributes."""
 
     _cyops_layer: Layer
     _cyops_stand_ins: dict[str, _FrozenWeight]
+    _cyops_trained: list[str]  # the weights that required gradients
 
     def forward(self, input: Any, hx: Any = None, *_: Any, lengths: Any = None) -> tuple[Any, Any]:
         if torch.compiler.is_dynamo_compiling():  # which then breaks its graph here, if it may
@@ -147,7 +157,10 @@ class Frozen(OnKernels):
         weight = self._cyops_stand_ins["weight_ih_l0"]
         if fn(weight) is not weight:
             raise _refusal("keeps its weights, and their dtype and device")
-        return super()._apply(fn, recurse)
+        twin = _twin(self, dict.fromkeys(self._cyops_stand_ins))  # a subclass may have more to move
+        super(Frozen, twin)._apply(fn, recurse)
+        take_other_weights(self, twin)
+        return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -155,9 +168,7 @@ class Frozen(OnKernels):
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         """PyTorch's own code loads float weights, with its checks, and the layer takes those."""
-        set_weights(self, _dequantised(self))
-        try:
-            super()._load_from_state_dict(*arguments, **keywords)
-            self._cyops_layer.load_state_dict(stored_weights(self))
-        finally:
-            set_weights(self, {**self._cyops_stand_ins})
+        twin = _twin(self, _dequantised(self))
+        super(Frozen, twin)._load_from_state_dict(*arguments, **keywords)
+        self._cyops_layer.load_state_dict(stored_weights(twin))
+        take_other_weights(self, twin)

@@ -17,7 +17,7 @@ def _refuse(use: Any) -> NoReturn:
     raise RuntimeError(
         f"a weight that cyops.torch.quantize has frozen has no values, and keeps its dtype and "
         f"device, which rules out {use}; use the module's state_dict and load_state_dict, or "
-        f"cyops.torch.revert"
+        f"cyops.torch.revert, after which an interrupted move of the model can be repeated"
     )
 
 
@@ -54,6 +54,9 @@ class _FrozenWeight(torch.nn.Parameter):
     def data(self, value: torch.Tensor) -> None:
         if value is not self:  # as in a `to` that changes nothing
             _refuse("setting .data")
+
+    def __dlpack__(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse("sharing its memory")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _FrozenWeight, (tuple(self.shape), self.dtype)

@@ -53,7 +53,13 @@ def flat_weights(module: torch.nn.RNNBase) -> dict[str, Any]:
     return dict(zip(module._flat_weights_names, module._flat_weights, strict=True))
 
 
-def set_weights(module: torch.nn.RNNBase, weights: dict[str, torch.nn.Parameter]) -> None:
-    """Without the hooks that registering a parameter would run."""
-    module._parameters.update(weights)
+def set_weights(module: torch.nn.RNNBase, weights: dict[str, Any]) -> None:
+    """Without the hooks of registering a parameter, and without touching a shallow copy's."""
+    vars(module)["_parameters"] = module._parameters | weights
     module._init_flat_weights()
+
+
+def take_other_weights(module: torch.nn.RNNBase, twin: torch.nn.RNNBase) -> None:
+    """The parameters that a subclass has added."""
+    others = twin._parameters.keys() - set(module._flat_weights_names)
+    module._parameters.update({name: twin._parameters[name] for name in others})

@@ -355,3 +355,8 @@ def test_against_hmmlearn(rng, sharpness):
     want_score, want_path = model.decode(x, lengths)
     assert_close(score.sum(), want_score)
     np.testing.assert_array_equal(path, want_path)
+
+
+def test_a_log_z_beyond_float32_still_has_marginals():
+    marginals, log_z = crf_marginals(np.full((3, 2), 3e38, "f"), None, np.zeros((2, 2), "f"))
+    assert log_z == np.inf and (marginals == 0.5).all()

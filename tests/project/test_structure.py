@@ -44,7 +44,8 @@ def test_a_kernel_folder_uses_only_what_it_is_offered(user):
         ("_recurrent", "_layers|_formats|_dense|_ops|torch"),
         ("_dense", "_layers|_formats|_recurrent|_ops|torch"),
         ("_ops", "_layers|_formats|torch"),
-        ("torch", "_formats"),
+        ("torch", "_formats|keras"),
+        ("keras", "_layers|_ops"),
     ],
 )
 def test_imports_point_down(folder, forbidden):
@@ -55,7 +56,7 @@ def test_imports_point_down(folder, forbidden):
 def test_pytorchs_private_names_are_in_one_file():
     """Any other private attribute must be one that cyops itself defines, or a named tuple's."""
     source = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
-    own = set(re.findall(r"(?:def |self\.|^ +(?=\w+ = ))(_\w+)", source, re.M))
+    own = set(re.findall(r"(?:def |self\.|^ +(?=\w+(?: =|:) ))(_\w+)", source, re.M))
     own |= {"_asdict", "_fields", "_make", "_replace"}
     users = set()
     for path in (PACKAGE / "torch").glob("*.py"):

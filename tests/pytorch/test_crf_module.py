@@ -154,7 +154,7 @@ def test_which_calls_reach_the_kernels():
 def test_other_dtypes_and_devices():
     crf, emissions, tags, mask = example(torch.float32)
     want = crf(emissions, tags, mask, "none")
-    assert torch.equal(crf(emissions, tags.int(), mask.float(), "NONE"), want)
+    assert torch.equal(crf(emissions, tags.int(), mask.bfloat16(), "NONE"), want)
     assert_match(crf(emissions.double(), tags, mask, "none").float(), want)
     close = partial(torch.testing.assert_close, atol=0.1, rtol=0, check_dtype=False)
     with torch.autocast("cpu"):
@@ -204,3 +204,19 @@ def test_parameters_of_another_size():
     crf.end_transitions.data = torch.zeros(2, dtype=torch.float64)
     with pytest.raises(RuntimeError, match=r"end_transitions must have shape \(5,\), got \(2,\)"):
         crf(*inputs)
+
+
+@pytest.mark.parametrize("way", [lambda crf: crf, lambda crf: partial(followed, crf)])
+def test_nan_stays_in_its_own_sequence(way):
+    crf, emissions, tags, mask = example()
+    others = both_passes(crf, emissions[:, 1:], tags[:, 1:], mask[:, 1:], "none")
+    emissions.detach()[1, 0, 2] = torch.nan
+    result, (grad, *shared) = both_passes(crf, emissions, tags, mask, "none", call=way(crf))
+    assert result[0].isnan() and grad[0, 0].isnan().all()
+    assert_match([result[1:], grad[:, 1:], shared], others)
+
+
+def test_a_fractional_tag_is_refused_off_the_kernels_too():
+    crf, emissions, tags, mask = example()
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        followed(crf, emissions, tags + 0.5, mask)

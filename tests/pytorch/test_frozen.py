@@ -4,7 +4,8 @@ import gc
 import io
 import pickle
 import weakref
-from copy import deepcopy
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy, deepcopy
 
 import pytest
 
@@ -128,6 +129,7 @@ def test_no_floats_are_kept():
     [
         torch.sum,
         torch.clone,
+        np.from_dlpack,
         torch.nn.init.zeros_,
         lambda w: w[0],
         lambda w: w.t(),
@@ -174,6 +176,28 @@ def test_a_refused_move_loses_nothing():
     want = module(x)
     refused(module.double)
     assert_equal([module(x), deepcopy(module)(x)], [want, want])
+
+
+def test_other_threads_may_call_it_during_a_move_or_a_load():
+    module, x = frozen(weights="float32"), torch.randn(6, 2, 5)
+    weights, want = module.state_dict(), module(x)
+    with ThreadPoolExecutor(1) as pool:
+        calls = [pool.submit(module, x) for _ in range(2000)]
+        while not calls[-1].done():
+            module.to("cpu").load_state_dict(weights)
+    assert all(torch.equal(call.result()[0], want[0]) for call in calls)
+
+
+def test_reverting_a_shallow_copy_leaves_the_original():
+    module, x = frozen(), torch.randn(6, 2, 5)
+    want = module(x)
+    revert(copy(module))
+    assert_equal(module(x), want)
+
+
+def test_a_tensor_subclass_is_named():
+    with pytest.raises(RuntimeError, match="only plain tensors, not subclasses"):
+        frozen()(torch.randn(6, 2, 5).as_subclass(type("Tagged", (torch.Tensor,), {})))
 
 
 def test_backward():
@@ -256,6 +280,8 @@ def test_a_stored_pickle_loads():
 def test_revert_gives_a_float_module(dtype):
     ours, theirs = modules("lstm-projected", dtype=dtype)
     calls = []
+    for module in (ours, theirs):
+        module.bias_ih_l1.requires_grad_(False)
     ours.register_forward_hook(lambda *_: calls.append(1))
     with torch.inference_mode():
         theirs_now = quantize(quantize(ours, "int16"), "int8").state_dict()
@@ -279,7 +305,7 @@ def test_dtypes_in_other_forms():
         (lambda m: m.half(), {}, r"model\.1\.weight_ih_l0 must be float32 or float64 on the CPU"),
         (lambda m: parametrizations.weight_norm(m, "weight_hh_l0"), {}, "remove_parametrizations"),
         (lambda m: prune.l1_unstructured(m, "weight_hh_l0", 0.5), {}, "prune.remove"),
-        (lambda m: (m.bias_hh_l0.data.fill_(torch.nan), m)[1], {}, "must be finite"),
+        (lambda m: (m.bias_hh_l0.data.fill_(torch.nan), m)[1], {}, r"model\.1, .* finite"),
     ],
 )
 def test_an_error_leaves_the_model_as_it_was(last, arguments, message):

@@ -96,7 +96,7 @@ def test_a_parametrised_subclass():
 
 @pytest.mark.filterwarnings("ignore")
 def test_tracers():
-    ours, x = convert(WithHead(4), subclasses=True), torch.randn(6, 2, 4)
+    ours, x = convert(torch.nn.Sequential(WithHead(4)), subclasses=True), torch.randn(6, 2, 4)
     assert_match(torch.export.export(ours, (x,), strict=False).module()(x), ours(x))
     torch.compiler.reset()
     with torch._dynamo.config.patch(allow_rnn=True):
@@ -116,7 +116,7 @@ def test_a_frozen_subclass(make):
         assert isinstance(module, type(theirs)) and "frozen=float32" in repr(module)
         assert_match(module(x), theirs(x))
     other = make()
-    ours.load_state_dict(other.state_dict())
+    ours.load_state_dict(other.state_dict(), assign=True)
     assert_match(ours(x), other(x))
     assert type(revert(ours)) is type(theirs)
     assert_same_training(ours, other, *random_input(ours))

@@ -39,7 +39,7 @@ cdef void crf_task(void* given, Py_ssize_t task, int thread) noexcept nogil:
         for n in range(group.count):
             result = crf_result(job, group.sequences + n, group.log_z[n])
             job.results[group.sequences[n].slot] = result
-            if result == INFINITY:  # forbidden tags have no gradient, as if there were no path
+            if result == INFINITY and job.gradients != NULL:  # forbidden tags have no gradient
                 group.log_z[n] = -INFINITY
         if job.marginals.data != NULL:
             crf_backward(job, &group)
