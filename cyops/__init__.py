@@ -21,6 +21,14 @@ from ._ops.log_softmax import log_softmax, log_softmax_grad
 from ._ops.reshape import reshape, reshape_grad
 from ._ops.rnn import RNNGradients, rnn, rnn_grad
 from ._ops.row_conv import RowConvGradients, row_conv, row_conv_grad
+from ._ops.scan import (
+    LinearScanGradients,
+    SelectiveScanGradients,
+    linear_scan,
+    linear_scan_grad,
+    selective_scan,
+    selective_scan_grad,
+)
 from ._ragged import pack, pad, unpack, unpad
 from ._row_conv_stream import RowConvStream
 from ._threads import get_num_threads, set_num_threads
@@ -42,11 +50,13 @@ __all__ = [
     "FusionLSTMGradients",
     "LayerGradients",
     "Linear",
+    "LinearScanGradients",
     "LoD",
     "NGramModel",
     "RNNGradients",
     "RowConvGradients",
     "RowConvStream",
+    "SelectiveScanGradients",
     "__version__",
     "crf_decode",
     "crf_loss",
@@ -62,6 +72,8 @@ __all__ = [
     "fusion_lstm",
     "fusion_lstm_grad",
     "get_num_threads",
+    "linear_scan",
+    "linear_scan_grad",
     "load",
     "load_onnx",
     "log_softmax",
@@ -75,6 +87,8 @@ __all__ = [
     "row_conv",
     "row_conv_grad",
     "save",
+    "selective_scan",
+    "selective_scan_grad",
     "set_num_threads",
     "show_config",
     "to_bfloat16",

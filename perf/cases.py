@@ -227,6 +227,40 @@ class CRF(Case):
 
 
 @dataclass(frozen=True)
+class Scan(Case):
+    """Batch first, with no padding."""
+
+    batch: int
+    steps: int
+    channels: int
+
+    def rows(self, seed: int) -> np.ndarray:
+        return noise(seed, self.batch, self.steps, self.channels)
+
+    def grad_y(self) -> np.ndarray:
+        return self.rows(0)
+
+
+@dataclass(frozen=True)
+class LinearScan(Scan):
+    def inputs(self) -> Arrays:
+        return {"a": self.rows(1), "b": self.rows(2)}
+
+
+@dataclass(frozen=True)
+class SelectiveScan(Scan):
+    """With softplus. A gradient's row times the forward pass too."""
+
+    orders: int = 16
+
+    def inputs(self) -> Arrays:
+        A = -np.tile(np.arange(1, self.orders + 1, dtype=np.float32), (self.channels, 1))
+        B, C = noise(1, 2, self.batch, self.steps, self.orders)
+        u, delta, D, z = self.rows(2), 2 * self.rows(3) - 4, noise(4, self.channels), self.rows(5)
+        return {"u": u, "delta": delta, "A": A, "B": B, "C": C, "D": D, "z": z}
+
+
+@dataclass(frozen=True)
 class Linear(Case):
     rows: int
     inputs: int
@@ -392,6 +426,15 @@ CRFS = [
     *(CRF(label(s), *s) for s in [(32, 40, 9), (32, 40, 57), (8, 400, 17), (64, 30, 200)]),
     *(CRF(label(s), *s, neighbour=True) for s in [(29, 37, 5), (7, 333, 19), (37, 23, 131)]),
 ]
+SCAN_SIZES = {  # and whether they are odd
+    **dict.fromkeys([(1, 256, 1536), (8, 200, 128), (32, 96, 256)], False),
+    **dict.fromkeys([(1, 333, 1000), (7, 190, 100), (29, 77, 222)], True),
+}
+
+
+def scans(kind: type[Scan], gradient: bool) -> list[Case]:
+    return [kind(label(s), *s, gradient=gradient, neighbour=odd) for s, odd in SCAN_SIZES.items()]
+
 
 GROUPS: dict[str, list[Case]] = {
     "operators": [
@@ -417,6 +460,10 @@ GROUPS: dict[str, list[Case]] = {
         LogSoftmax("37x200x100_axis1", (37, 200, 100), 1, neighbour=True),
     ],
     "ctc": [CTC(label(s), *s, gradient=True) for s in [(200, 32, 29, 40), (80, 16, 5000, 12)]],
+    "selective_scan": scans(SelectiveScan, False),
+    "selective_scan_grad": scans(SelectiveScan, True),
+    "linear_scan": scans(LinearScan, False),
+    "linear_scan_grad": scans(LinearScan, True),
     "linear": LINEAR,
     "conv1d": CONV1D,
     "silero": silero_cases(),

@@ -98,6 +98,7 @@ class Kernels(Protocol):
         *,
         threads: int,
         add_result: bool = False,
+        past: int = 0,
         held: int = 0,
         x: Array | None = None,
         grad_weight: Array | None = None,  # written, or added to
@@ -119,6 +120,31 @@ class Kernels(Protocol):
         marginals: Array | None,  # like emissions; with `gradients`, their gradient
         gradients: Array | None,  # (tags + 2, tags): of transitions as (to, from), start and end
         threads: int,
+    ) -> None: ...
+    def run_linear_scan(
+        self,
+        schedule: Schedule,
+        a: Array,
+        b: Array,
+        state: Array,  # updated
+        y: Array,  # written, but not its padding; with `grad_y`, the gradient of a
+        *,
+        reverse: bool,
+        threads: int,
+        grad_y: Array | None = None,
+        grad_b: Array | None = None,  # written, but not its padding
+        grad_state: Array | None = None,  # updated
+    ) -> None: ...
+    def run_selective_scan(
+        self,
+        schedule: Schedule,
+        inputs: tuple[Array | None, ...],  # as `SelectiveScanGradients`; the state is updated
+        y: Array,  # written, but not its padding; with `gradients`, its gradient, which is read
+        *,
+        softplus: bool,
+        threads: int,
+        # Written, but not their padding. The state's is updated; those of B and C are added to.
+        gradients: tuple[Array | None, ...] | None = None,
     ) -> None: ...
     def run_dense(
         self,

@@ -1,4 +1,4 @@
-"""Row (lookahead) convolution: each feature is mixed with its own next few rows."""
+"""Row convolution: each feature is mixed with its own next few rows, or with earlier ones too."""
 
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from .._checks import (
     clean,
     compute_dtype,
     flag,
+    integer,
 )
 from .._kernels import KERNELS
 from .._lod import Layout, LoDLike, layout_of
@@ -36,6 +37,13 @@ def _layout(x: Array, lod: LoDLike, weight: Array, batch_first: bool) -> Layout:
             f"got {weight.shape}"
         )
     return layout
+
+
+def checked_past(past: Any, context: int) -> int:
+    past = integer("past", past, minimum=0)
+    if past and past >= context:
+        raise ValueError(f"past must be less than the {context} rows of weight, got {past}")
+    return past
 
 
 def _adds(accumulate: bool, out: object) -> bool:
@@ -75,15 +83,17 @@ def row_conv(
     lod: LoDLike,
     weight: ArrayLike,
     *,
+    past: int = 0,
     batch_first: bool = False,
     out: Array | None = None,
     accumulate: bool = False,
 ) -> Array:
-    """`y[t] = sum over k of weight[k] * x[t + k]`, for the `t + k` inside the sequence of row `t`.
+    """`y[t] = sum over k of weight[k] * x[t + k - past]`, for the rows inside the sequence of `t`.
 
     `x` is ragged, (rows, features), or padded, (steps, batch, features) or with `batch_first`
     (batch, steps, features). `weight` is (context, features); the context counts the current row
-    and may exceed any length. The result is shaped like `x` and is zero in the padding.
+    and may exceed any length. The result is shaped like `x` and is zero in the padding. A `past`
+    of `context - 1` makes the convolution causal, and `context // 2` centres it.
 
     `out` receives the result and is returned. It must be C-contiguous, have the result's dtype and
     overlap no input. `accumulate=True` requires `out` and adds to it; its padding stays as it was.
@@ -95,14 +105,14 @@ def row_conv(
     if not _are_ready(x, weight):
         dtype = compute_dtype(x=x, weight=weight)
         rows, taps = clean("x", x, dtype), clean("weight", weight, dtype)
-    layout = _layout(rows, lod, taps, batch_first)
+    layout, past = _layout(rows, lod, taps, batch_first), checked_past(past, len(taps))
     if accumulate is not False:
         accumulate = _adds(accumulate, out)
     if out is not None:
         _check_out("out", out, rows, x=x, weight=weight)
     out = _target(out, rows, layout, accumulate)
     KERNELS[rows.dtype].row_conv(
-        rows, layout, taps, out, add_result=accumulate, threads=get_num_threads()
+        rows, layout, taps, out, add_result=accumulate, past=past, threads=get_num_threads()
     )
     return out
 
@@ -113,6 +123,7 @@ def row_conv_grad(
     lod: LoDLike,
     weight: ArrayLike,
     *,
+    past: int = 0,
     batch_first: bool = False,
     out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
@@ -137,7 +148,7 @@ def row_conv_grad(
         dtype = compute_dtype(grad_out=grad_out, x=x, weight=weight)
         rows, taps = clean("x", x, dtype), clean("weight", weight, dtype)
         signal = clean("grad_out", grad_out, dtype)
-    layout = _layout(rows, lod, taps, batch_first)
+    layout, past = _layout(rows, lod, taps, batch_first), checked_past(past, len(taps))
     check_shape("grad_out", signal, rows.shape, "x.shape")
     if accumulate is not False:
         accumulate = _adds(accumulate, out)
@@ -162,6 +173,7 @@ def row_conv_grad(
         taps,
         grad_x,
         add_result=add_x,
+        past=past,
         x=rows,
         grad_weight=grad_weight,
         add_grad_weight=add_weight,

@@ -1,12 +1,14 @@
-"""Modules in place of torch.nn's and pytorch-crf's on the CPU, and operators on ragged tensors."""
+"""Modules in place of torch.nn's, pytorch-crf's and mamba_ssm's, and ragged operators."""
 
 from ._classes import _new_module
 from ._convert import convert, quantize, revert
 from ._crf_module import CRF
 from ._ctc_module import CTCLoss
 from ._frozen_weight import _FrozenWeight
+from ._mamba import Mamba
 from ._modules import GRU, LSTM, RNN
 from ._ops import ctc_loss, row_conv
+from ._scans import linear_scan, selective_scan, selective_scan_fn
 
 __all__ = [
     "CRF",
@@ -14,11 +16,15 @@ __all__ = [
     "LSTM",
     "RNN",
     "CTCLoss",
+    "Mamba",
     "convert",
     "ctc_loss",
+    "linear_scan",
     "quantize",
     "revert",
     "row_conv",
+    "selective_scan",
+    "selective_scan_fn",
 ]
 
 # Pickles then name no file of ours. They name the last two, which must stay as they are.

@@ -24,14 +24,14 @@ def drops_out(module: torch.nn.RNNBase) -> bool:
     return module.training and module.dropout > 0 and module.num_layers > 1
 
 
-def given_lengths(extra: Any, lengths: Any) -> Any:
+def given_lengths(extra: Any, lengths: Any, positional: str = "input and hx") -> Any:
     """The tracing exporter of `torch.onnx` passes even a keyword-only argument by position."""
     if type(extra) is not tuple:  # but a proxy: this is torch.fx's root, which torch.nn refuses
         return None
     if not extra:
         return lengths
     if len(extra) > 1 or not torch.jit.is_tracing():
-        raise TypeError("forward takes only input and hx by position; pass lengths by its name")
+        raise TypeError(f"forward takes only {positional} by position; pass lengths by its name")
     return extra[0]
 
 

@@ -20,9 +20,11 @@ from ._tensors import checked, view
 from ._tracing import fx_tracer, needs_standard_operators, refuse_scripting, run_standard
 
 
-def _fx_node(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def fx_node(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """The call as one node of a `torch.fx` graph, or None if that is not tracing it."""
-    tracer = None if torch.compiler.is_dynamo_compiling() else fx_tracer(arguments)
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    tracer = fx_tracer((*arguments, *options.values()))
     if tracer is None:
         return None
     arrays = [item.lengths if isinstance(item, LoD) else item for item in arguments]
@@ -31,6 +33,7 @@ def _fx_node(function: Any, arguments: tuple[Any, ...], options: dict[str, Any])
 
 
 class _ConvOptions(NamedTuple):
+    past: int
     batch_first: bool
 
 
@@ -39,15 +42,15 @@ class _RowConv(Operator):
 
     def forward(self, call: Call, training: bool) -> list[Array]:
         x, weight = map(view, call.inputs)
-        y = convolution.row_conv(x, call.indices[0], weight, batch_first=call.options.batch_first)
+        y = convolution.row_conv(x, call.indices[0], weight, **call.options._asdict())
         return [y, np.empty(0, x.dtype)] if training else [y]
 
     def backward(
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
         x, weight = map(view, call.inputs)
-        grad_y, (lod,), (batch_first,) = view(upstream[0]), call.indices, call.options
-        return convolution.row_conv_grad(grad_y, x, lod, weight, batch_first=batch_first)
+        grad_y, options = view(upstream[0]), call.options._asdict()
+        return convolution.row_conv_grad(grad_y, x, call.indices[0], weight, **options)
 
     def fake(self, call: Call, training: bool) -> list[Tensor]:
         x = call.inputs[0]
@@ -55,15 +58,17 @@ class _RowConv(Operator):
 
     def standard(self, call: Call) -> Sequence[Tensor]:
         x, weight = call.inputs
-        return [_standard.row_conv(x, call.indices[0], weight, call.options.batch_first)]
+        return [_standard.row_conv(x, call.indices[0], weight, *call.options)]
 
 
 _ROW_CONV = _RowConv("row_conv", _ConvOptions)
 
 
-def row_conv(x: Tensor, lod: LoDLike, weight: Tensor, *, batch_first: bool = False) -> Tensor:
+def row_conv(
+    x: Tensor, lod: LoDLike, weight: Tensor, *, past: int = 0, batch_first: bool = False
+) -> Tensor:
     """`cyops.row_conv` on tensors, differentiable in `x` and `weight`."""
-    node = _fx_node(row_conv, (x, lod, weight), {"batch_first": batch_first})
+    node = fx_node(row_conv, (x, lod, weight), {"past": past, "batch_first": batch_first})
     if node is not None:
         return node
     if isinstance(x, PackedSequence):
@@ -79,7 +84,8 @@ def row_conv(x: Tensor, lod: LoDLike, weight: Tensor, *, batch_first: bool = Fal
             f"x must be (rows, features) or (steps, batch, features), and weight must have shape "
             f"(context, features), got {tuple(x.shape)} and {tuple(weight.shape)}"
         )
-    call = Call([x, weight], [lod], _ConvOptions(flag("batch_first", batch_first)))
+    past = convolution.checked_past(past, weight.shape[0])
+    call = Call([x, weight], [lod], _ConvOptions(past, flag("batch_first", batch_first)))
     if needs_standard_operators((x, weight, lod)):
         return run_standard("row_conv", _ROW_CONV.standard, call)[0]
     return _ROW_CONV.run(call)[0]
@@ -131,7 +137,7 @@ def ctc_loss(
 ) -> Tensor:
     """`cyops.ctc_loss` on tensors: a loss for each sequence, differentiable in `logits`."""
     indices = [lod, labels, label_lod]
-    node = _fx_node(ctc_loss, (logits, *indices), {"blank": blank, "zero_infinity": zero_infinity})
+    node = fx_node(ctc_loss, (logits, *indices), {"blank": blank, "zero_infinity": zero_infinity})
     if node is not None:
         return node
     if isinstance(logits, PackedSequence):

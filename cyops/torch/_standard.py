@@ -29,37 +29,52 @@ def up_to(numbers: Tensor, most: int) -> Tensor:
 def _ragged_lengths(lod: Any, rows: int) -> Tensor:
     if lod is None:
         return torch.ones(rows, dtype=torch.int64).sum(0, keepdim=True)
-    lengths = up_to(as_tensor(lod), rows)
+    lengths = up_to(as_tensor(lod).cpu(), rows)
     return lengths + up_to((lengths.sum() - rows).abs(), 0)
 
 
-def _look_ahead(x: Tensor, weight: Tensor) -> Tensor:
+def step_mask(lengths: Any, x: Tensor) -> Tensor:
+    """(batch, steps, 1): which steps of x, (batch, steps, features), are not padding."""
+    batch, steps, _ = x.shape
+    if lengths is None:
+        return x.new_ones(batch, steps, 1, dtype=torch.bool)
+    lengths = up_to(as_tensor(lengths).cpu(), steps).reshape(batch, 1, 1)
+    return (torch.arange(steps).unsqueeze(1) < lengths).to(x.device)
+
+
+def sequence_of_rows(ends: Tensor, rows: int) -> Tensor:
+    """For each row of a ragged batch, given where its sequences end."""
+    ended = torch.zeros(rows + 1, dtype=torch.int64).scatter_add(0, ends, torch.ones_like(ends))
+    return ended.cumsum(0)[:-1]
+
+
+def _convolve(x: Tensor, weight: Tensor, past: int) -> Tensor:
     """Of (batch, steps, features)."""
     if torch.is_autocast_enabled("cpu"):  # which would narrow a convolution
         with torch.autocast("cpu", enabled=False):
-            return _look_ahead(x, weight)
-    signal = functional.pad(x.transpose(1, 2), (0, weight.shape[0]))
+            return _convolve(x, weight, past)
+    signal = functional.pad(x.transpose(1, 2), (past, weight.shape[0] - past))
     y = functional.conv1d(signal, weight.t().unsqueeze(1), groups=weight.shape[1])
     return y[:, :, :-1].transpose(1, 2)  # the extra step lets there be none
 
 
-def row_conv(x: Tensor, lod: Any, weight: Tensor, batch_first: bool) -> Tensor:
+def row_conv(x: Tensor, lod: Any, weight: Tensor, past: int, batch_first: bool) -> Tensor:
     if x.ndim == 3:
         x = x if batch_first else x.transpose(0, 1)
-        if lod is not None:
-            lengths = up_to(as_tensor(lod), x.shape[1]).reshape(x.shape[0], 1, 1)
-            x = torch.where(torch.arange(x.shape[1]).unsqueeze(1) < lengths, x, 0)
-        y = _look_ahead(x, weight)
+        if lod is None:
+            y = _convolve(x, weight, past)
+        else:
+            mask = step_mask(lod, x)
+            y = torch.where(mask, _convolve(torch.where(mask, x, 0), weight, past), 0)
         return (y if batch_first else y.transpose(0, 1)).contiguous()
     if lod is None:
-        return _look_ahead(x.unsqueeze(0), weight)[0].contiguous()
+        return _convolve(x.unsqueeze(0), weight, past)[0].contiguous()
     # As one sequence, with a context of zeros after each of the real ones.
     rows, context = x.shape[0], weight.shape[0]
     ends = _ragged_lengths(lod, rows).cumsum(0)
-    ended = torch.zeros(rows + 1, dtype=torch.int64).scatter_add(0, ends, torch.ones_like(ends))
-    places = torch.arange(rows) + context * ended.cumsum(0)[:-1]
+    places = torch.arange(rows) + context * sequence_of_rows(ends, rows)
     spaced = x.new_zeros(rows + context * ends.shape[0], x.shape[1]).index_put((places,), x)
-    return _look_ahead(spaced.unsqueeze(0), weight)[0].index_select(0, places)
+    return _convolve(spaced.unsqueeze(0), weight, past)[0].index_select(0, places)
 
 
 def _longest(lod: Any, lengths: Tensor, rows: int) -> Any:
@@ -74,7 +89,7 @@ def _longest(lod: Any, lengths: Tensor, rows: int) -> Any:
     return rows
 
 
-def _padded(data: Tensor, lod: Any) -> tuple[Tensor, Tensor]:
+def padded(data: Tensor, lod: Any) -> tuple[Tensor, Tensor]:
     """Ragged data as (sequences, steps, ...) with zeros for padding, and the lengths."""
     rows = data.shape[0]
     lengths = _ragged_lengths(lod, rows)
@@ -111,8 +126,8 @@ def ctc_loss(
     blank = blank + int(classes) if blank < 0 else blank
     labels = as_tensor(labels)
     labels = up_to(torch.where(labels == blank, classes, labels), classes - 1)
-    labels, label_lengths = _padded(labels, label_lod)
-    log_probs, lengths = _padded(logits.log_softmax(1).clamp(min=_IMPOSSIBLE), lod)
+    labels, label_lengths = padded(labels, label_lod)
+    log_probs, lengths = padded(logits.log_softmax(1).clamp(min=_IMPOSSIBLE), lod)
     label_lengths = label_lengths.reshape(lengths.shape)
     if torch.jit.is_tracing():  # a trace must also take longer sequences than its example's
 

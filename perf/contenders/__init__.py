@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from perf.cases import CRF, Arrays, Case, Recurrent
+from perf.cases import CRF, Arrays, Case, LinearScan, Recurrent, Scan, SelectiveScan
 
 PEAK_FLOPS_PER_THREAD = 1_000_000_000  # the work in one call of the "peak" contender
 TOLERANCES = {"int8": 0.1, "int16": 1e-3}  # enough to tell rounding from a wrong result
@@ -46,12 +46,21 @@ def drop_in(case: Case) -> bool:
     return case.group.startswith("torch_")
 
 
+def has_operator(case: Case) -> bool:
+    """Whether the frameworks have it built in."""
+    return not drop_in(case) and not isinstance(case, Scan)
+
+
 def exportable(case: Case) -> bool:
-    return not case.gradient and not drop_in(case)
+    return not case.gradient and has_operator(case)
 
 
 def is_crf(case: Case) -> bool:
     return isinstance(case, CRF)
+
+
+def is_selective(case: Case) -> bool:
+    return isinstance(case, SelectiveScan)
 
 
 def is_layer(case: Case) -> bool:
@@ -67,7 +76,7 @@ CONTENDERS = {
         lambda case: case.group == "training" or drop_in(case),
     ),
     "torch": Contender(
-        "pytorch", "peer", ("torch",), lambda case: case.group != "silero" and not drop_in(case)
+        "pytorch", "peer", ("torch",), lambda case: case.group != "silero" and has_operator(case)
     ),
     "torch.nn": Contender(
         "torch_modules", "peer", ("torch",), lambda case: drop_in(case) and not is_crf(case)
@@ -76,7 +85,13 @@ CONTENDERS = {
     "hmmlearn": Contender(
         "hmm_learn", "peer", ("hmmlearn",), lambda case: is_crf(case) and not case.gradient
     ),
-    "jax": Contender("jax_scan", "peer", ("jax",), is_layer),
+    "torch-scans": Contender("torch_scans", "peer", ("torch",), is_selective),
+    "multiply": Contender(
+        "multiply", "peer", ("numpy",), lambda case: isinstance(case, LinearScan)
+    ),
+    "jax": Contender(
+        "jax_scan", "peer", ("jax",), lambda case: is_layer(case) or is_selective(case)
+    ),
     "onnxruntime": Contender("onnx_runtime", "peer", ("onnx", "onnxruntime"), exportable),
     "openvino": Contender(
         "open_vino",

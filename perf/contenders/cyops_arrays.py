@@ -15,10 +15,12 @@ from perf.cases import (
     Case,
     Conv1d,
     Linear,
+    LinearScan,
     LogSoftmax,
     Recurrent,
     Reshape,
     RowConv,
+    SelectiveScan,
     Silero,
     reorder_gates,
 )
@@ -174,6 +176,32 @@ def ctc(case: CTC) -> Entry:
         lambda: cyops.ctc_loss_and_grad(logits, lod, labels, label_lod),
         lambda result: {"y": result[0], "logits": result[1].reshape(case.batch, case.steps, -1)},
     )
+
+
+@entry.register
+def linear_scan(case: LinearScan) -> Entry:
+    inputs: dict[str, Any] = {**case.inputs(), "batch_first": True}
+    if not case.gradient:
+        return Entry("cyops", lambda: cyops.linear_scan(**inputs), lambda result: {"y": result[0]})
+    dy = case.grad_y()
+    return Entry(
+        "cyops", lambda: cyops.linear_scan_grad(dy, **inputs), lambda g: {"a": g.a, "b": g.b}
+    )
+
+
+@entry.register
+def selective_scan(case: SelectiveScan) -> Entry:
+    inputs, grad_y = case.inputs(), case.grad_y()
+    keywords: dict[str, Any] = {**inputs, "lod": None, "delta_softplus": True, "batch_first": True}
+
+    def run() -> Arrays:
+        y, _ = cyops.selective_scan(**keywords)
+        if not case.gradient:
+            return {"y": y}
+        gradients = cyops.selective_scan_grad(grad_y, **keywords)
+        return {"y": y} | {name: getattr(gradients, name) for name in inputs}
+
+    return Entry("cyops", run, dict)
 
 
 @entry.register

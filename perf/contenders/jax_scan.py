@@ -1,4 +1,4 @@
-"""JAX: one compiled function, with the input product hoisted out of an unmasked scan."""
+"""JAX: one compiled function, with any input product hoisted out of an unmasked scan."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from perf.cases import WEIGHT_KINDS, Arrays, Case, Recurrent
+from perf.cases import WEIGHT_KINDS, Arrays, Recurrent, SelectiveScan
 from perf.contenders import Entry
 
 # XLA has no thread count, but takes a thread for each core that the process may use.
@@ -90,7 +90,42 @@ def entry(name: str, case: Recurrent, unroll: int) -> Entry:
     return Entry(name, call, read, case.rows_despite_padding())
 
 
-def entries(case: Case, threads: int) -> Iterator[Entry]:
-    assert isinstance(case, Recurrent)
-    yield entry("JAX", case, 1)
-    yield entry("JAX unrolled", case, 4)
+def selective_scan(unroll: int, recomputes: bool, inputs: dict[str, Any]) -> Any:
+    """Time-major, with the channels last, which XLA vectorises best."""
+    u, delta, A, B, C, D, z = map(inputs.get, ["u", "delta", "A", "B", "C", "D", "z"])
+
+    def step(h: Any, row: State) -> tuple[Any, Any]:
+        d, drive, b, c = row
+        h = jnp.exp(d[:, None] * A) * h + drive[:, None] * b[..., None]
+        return h, (h * c[..., None]).sum(1)
+
+    d, start = jax.nn.softplus(delta), jnp.zeros((inputs["u"].shape[1], *inputs["A"].shape))
+    body = jax.checkpoint(step, prevent_cse=False) if recomputes else step
+    readouts = jax.lax.scan(body, start, (d, d * u, B, C), unroll=unroll)[1]
+    return (readouts + D * u) * jax.nn.silu(z)
+
+
+def scan_entry(name: str, case: SelectiveScan, unroll: int, recomputes: bool = False) -> Entry:
+    def swapped(array: Any) -> Any:
+        return array.swapaxes(0, 1) if array.ndim > 1 else array
+
+    inputs = {key: jnp.asarray(swapped(array)) for key, array in case.inputs().items()}
+    grad_y, scan = jnp.asarray(swapped(case.grad_y())), partial(selective_scan, unroll, recomputes)
+
+    @jax.jit
+    def run(inputs: dict[str, Any], grad_y: Any) -> dict[str, Any]:
+        y, backward = jax.vjp(scan, inputs)
+        return {"y": y, **backward(grad_y)[0]} if case.gradient else {"y": y}
+
+    def read(results: dict[str, Any]) -> Arrays:
+        return {key: swapped(np.asarray(result)) for key, result in results.items()}
+
+    return Entry(name, lambda: jax.block_until_ready(run(inputs, grad_y)), read)
+
+
+def entries(case: Any, threads: int) -> Iterator[Entry]:
+    make = scan_entry if isinstance(case, SelectiveScan) else entry
+    yield make("JAX", case, 1)
+    yield make("JAX unrolled", case, 4)
+    if isinstance(case, SelectiveScan) and case.gradient:
+        yield scan_entry("JAX checkpointed", case, 1, recomputes=True)

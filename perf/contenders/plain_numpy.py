@@ -17,10 +17,12 @@ from perf.cases import (
     Case,
     Conv1d,
     Linear,
+    LinearScan,
     LogSoftmax,
     Recurrent,
     Reshape,
     RowConv,
+    SelectiveScan,
     Silero,
 )
 from perf.contenders import Entry
@@ -60,6 +62,63 @@ def row_conv(case: RowConv, threads: int) -> Iterator[Entry]:
             return {"y": np.einsum("tdk,kd->td", ahead, weight)}
         grad_x = np.einsum("tdk,kd->td", behind, weight[::-1])
         return {"x": grad_x, "weight": np.einsum("tdk,td->kd", ahead, grad_y)}
+
+    yield Entry("NumPy", run, dict)
+
+
+def scanned(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Every h = a * h + b, along the second axis."""
+    h = b.copy()
+    for t in range(1, h.shape[1]):
+        h[:, t] += a[:, t] * h[:, t - 1]
+    return h
+
+
+def scanned_back(grad_h: np.ndarray, a: np.ndarray, h: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The gradients of a and b."""
+    grad_b = scanned(np.roll(a, -1, 1)[:, ::-1], grad_h[:, ::-1])[:, ::-1]
+    grad_a = grad_b * np.roll(h, 1, 1)
+    grad_a[:, 0] = 0
+    return grad_a, grad_b
+
+
+@entries.register
+def linear_scan(case: LinearScan, threads: int) -> Iterator[Entry]:
+    (a, b), grad_y = case.inputs().values(), case.grad_y()
+
+    def run() -> Arrays:
+        y = scanned(a, b)
+        return (
+            dict(zip("ab", scanned_back(grad_y, a, y), strict=True)) if case.gradient else {"y": y}
+        )
+
+    yield Entry("NumPy", run, dict)
+
+
+@entries.register
+def selective_scan(case: SelectiveScan, threads: int) -> Iterator[Entry]:
+    (u, delta, A, B, C, D, z), grad_y = case.inputs().values(), case.grad_y()
+
+    def run() -> Arrays:
+        d, gate = np.logaddexp(0, delta), 1 / (1 + np.exp(-z))
+        decay = np.exp(d[..., None] * A)
+        h = scanned(decay, (d * u)[..., None] * B[:, :, None])
+        ungated = (h @ C[..., None])[..., 0] + D * u
+        if not case.gradient:
+            return {"y": ungated * z * gate}
+        g = grad_y * z * gate
+        grad_decay, grad_h = scanned_back(g[..., None] * C[:, :, None], decay, h)
+        grad_exponent, grad_drive = grad_decay * decay, (grad_h @ B[..., None])[..., 0]
+        return {
+            "y": ungated * z * gate,
+            "u": grad_drive * d + g * D,
+            "delta": (grad_drive * u + (grad_exponent * A).sum(3)) / (1 + np.exp(-delta)),
+            "A": (grad_exponent * d[..., None]).sum((0, 1)),
+            "B": ((d * u)[:, :, None] @ grad_h)[:, :, 0],
+            "C": (g[:, :, None] @ h)[:, :, 0],
+            "D": (g * u).sum((0, 1)),
+            "z": grad_y * ungated * gate * (1 + z * (1 - gate)),
+        }
 
     yield Entry("NumPy", run, dict)
 

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from itertools import product
 from typing import NamedTuple
 
+from perf.cases import SCAN_SIZES, label
 from perf.race import Lane, check
 from perf.report import duration, markdown
 from perf.worker import ContenderError, Worker
@@ -45,6 +46,12 @@ PROGRAMS = {
         "torchcrf",
         [f"{task}, {tags} tags" for tags in (17, 73) for task in ("train", "decode")],
         ["stock", "convert", "convert and CRF"],
+    ),
+    "mamba": Program(
+        "mamba_block",
+        "mambapy",
+        [*map(label, SCAN_SIZES)],
+        ["mambapy", "transformers", "transformers with pscan", "cyops"],
     ),
 }
 for _backend in ("jax", "tensorflow", "torch"):

@@ -91,7 +91,10 @@ def test_an_array_of_anything_but_real_numbers_is_a_type_error(name, bad):
             call.backward(results, LENGTHS, *arrays)
 
 
-@pytest.mark.parametrize("name", ["fusion_lstm", "fusion_gru", "rnn", "lstm-projected", "gru"])
+@pytest.mark.parametrize(
+    "name",
+    ["fusion_lstm", "fusion_gru", "rnn", "lstm-projected", "gru", "linear_scan", "selective_scan"],
+)
 def test_any_wrong_extent_is_a_value_error(name):
     call = make_call(name, LENGTHS)
     results = call.forward(LENGTHS, *call.arrays)
@@ -140,9 +143,12 @@ def test_one_long_sequence_among_many_short_ones_is_never_padded(name):
     """Padded, this would be ten thousand million rows."""
     lengths = [1] * 10**5 + [10**5]
     call = make_call(name, lengths, 1, 1)
-    x, *rest = call.arrays
     (y, *_), (grad_x, *_) = both_passes(call, lengths)
-    per_sequence = [a[..., -1:, :] if a.shape[-2] == len(lengths) else a for a in rest]
-    alone = make_call(name, [10**5], 1, 1)._replace(arrays=[x[10**5 :], *per_sequence])
+    alone = make_call(name, [10**5], 1, 1)
+    ends = [  # the last sequence's rows and states, and all of any weights
+        whole[tuple(slice(-size, None) for size in own.shape)]
+        for whole, own in zip(call.arrays, alone.arrays, strict=True)
+    ]
+    alone = alone._replace(arrays=ends)
     (want, *_), (want_gradient, *_) = both_passes(alone, None)
     assert_same_bits([y[-len(want) :], grad_x[10**5 :]], [want, want_gradient])

@@ -22,13 +22,15 @@ pytestmark = pytest.mark.kernels
 DTYPES = [np.float32, np.float64]
 
 
-def twin(grad_out, x, lengths, weight):
+def twin(grad_out, x, lengths, weight, past=0):
     """The output and both gradients of a ragged batch, in float64."""
     grad_out, x, weight = (np.asarray(array, np.float64) for array in (grad_out, x, weight))
     y, grad_x, grad_weight = np.zeros_like(x), np.zeros_like(x), np.zeros_like(weight)
     for end, length in zip(np.cumsum(lengths), lengths, strict=True):
-        for k in range(min(len(weight), length)):
-            now, ahead = slice(end - length, end - k), slice(end - length + k, end)
+        for k in range(max(0, past - length + 1), min(len(weight), past + length)):
+            later, earlier = max(0, k - past), max(0, past - k)
+            now = slice(end - length + earlier, end - later)
+            ahead = slice(end - length + later, end - earlier)
             y[now] += weight[k] * x[ahead]
             grad_x[ahead] += weight[k] * grad_out[now]
             grad_weight[k] += np.einsum("td,td->d", grad_out[now], x[ahead])
@@ -55,6 +57,41 @@ def test_recorded_vectors(case, attrs):
 def test_worked_example(lod):
     y = row_conv([[1], [2], [3], [4]], lod, [[1], [10], [100]])
     assert_same_bits(y, np.array([[321.0], [32], [3], [4]]))
+
+
+@given(
+    lengths=st.lists(st.integers(0, 6) | st.integers(0, 250), max_size=5),
+    width=st.sampled_from([1, 7, 40, 259, 512]),
+    context=st.integers(1, 5) | st.integers(1, 40),
+    past=st.integers(0, 39),
+    dtype=st.sampled_from(DTYPES),
+)
+def test_past(lengths, width, context, past, dtype):
+    case, past = (
+        random_case(np.random.default_rng(0), lengths, width, context, dtype),
+        past % context,
+    )
+    got = both_passes(*case, past=past)
+    assert_all_close(got, twin(*case, past))
+    grad_out, x = (pad(array, lengths, value=np.nan) for array in case[:2])
+    padded = both_passes(grad_out, x, lengths, case[3], past=past)
+    assert_same_bits(padded, [pad(got[0], lengths), pad(got[1], lengths), got[2]])
+
+
+def test_a_causal_convolution_reads_nothing_later():
+    y = row_conv([[1], [2], [np.nan], [4]], [3, 1], [[np.inf], [10], [1]], past=2)
+    np.testing.assert_array_equal(y.ravel(), [1, 12, np.nan, 4])
+
+
+def test_past_on_any_threads(rng):
+    case = random_case(rng, [900, 3, 1100], 100, 7)
+    assert_same_on_any_threads(lambda: both_passes(*case, past=4))
+
+
+@pytest.mark.parametrize("past", [-1, 3, 1.0, True])
+def test_bad_past(past):
+    with pytest.raises((TypeError, ValueError), match=r"^past must be"):
+        row_conv(np.ones((4, 2)), None, np.ones((3, 2)), past=past)
 
 
 def test_gradients_match_finite_differences(rng):

@@ -19,16 +19,25 @@ def streamed(stream, chunks):
     sizes=st.lists(st.sampled_from([0, 1, 7]) | st.integers(0, 300), max_size=12),
     width=st.integers(0, 40),
     context=st.integers(1, 70),
+    past=st.integers(0, 69),
     dtype=st.sampled_from([np.float32, np.float64]),
     holder=st.sampled_from(sorted(AWKWARD)),
 )
-def test_any_split_has_the_bits_of_one_call(sizes, width, context, dtype, holder):
+def test_any_split_has_the_bits_of_one_call(sizes, width, context, past, dtype, holder):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((sum(sizes), width), dtype)
     weight = rng.standard_normal((context, width), dtype)
     chunks = [AWKWARD[holder](chunk) for chunk in np.split(x, np.cumsum(sizes[:-1], dtype=int))]
-    got = streamed(RowConvStream(AWKWARD[holder](weight)), chunks)
-    assert_same_bits(got, row_conv(x, None, weight))
+    stream = RowConvStream(AWKWARD[holder](weight), past=past % context)
+    for _ in range(2):
+        assert_same_bits(streamed(stream, chunks), row_conv(x, None, weight, past=past % context))
+
+
+def test_a_causal_stream_holds_nothing_back():
+    stream = RowConvStream([[100], [10], [1]], past=2)
+    assert stream.push([[1], [2]]).tolist() == [[1], [12]]
+    assert pickle.loads(pickle.dumps(stream)).push([[3]]).tolist() == [[123]]
+    assert stream.flush().shape == (0, 1)
 
 
 def test_rows_come_out_late_and_flush_starts_a_new_sequence():

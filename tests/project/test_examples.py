@@ -7,7 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from support import assert_same_bits, threads
+from support import assert_close, assert_same_bits, threads
 
 import cyops
 
@@ -72,6 +72,26 @@ def test_japanese_vowels(run, rng):
     path = "aeon/datasets/data/JapaneseVowels/JapaneseVowels_{}.ts".format
     output = run("japanese_vowels", {path("TRAIN"): lines(45), path("TEST"): lines(18)})
     assert output.endswith("accuracy 100.0% (18 of 18)\n")
+
+
+def test_mamba_streams(example, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mamba_streams"])
+    example("mamba_streams").main()
+    assert capsys.readouterr().out.count("the same bits as in one call: True") == 3
+
+
+def test_mamba_streams_run_a_saved_block(example, tmp_path):
+    torch = pytest.importorskip("torch")
+    from cyops.torch import Mamba
+
+    model, x = torch.nn.Sequential(Mamba(6, bias=True)), torch.randn(1, 9, 6)
+    np.savez(tmp_path / "weights.npz", **model.state_dict())
+    module = example("mamba_streams")
+    with np.load(tmp_path / "weights.npz") as weights:
+        block = module.Block(weights, "0.")
+        with pytest.raises(ValueError, match=r"there are \['0.'\]"):
+            module.Block(weights)
+    assert_close(block.push([module.Stream(block)], [x[0].numpy()]), model(x).detach())
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from perf.cases import CASES, CRF, CTC, Conv1d, Linear, LogSoftmax, Recurrent, RowConv
+from perf.cases import CASES, CRF, CTC, Conv1d, Linear, LogSoftmax, Recurrent, RowConv, Scan
 from perf.contenders import CONTENDERS, PEAK_FLOPS_PER_THREAD, plain_numpy
 from perf.race import Lane, Row, check, race, started
 from perf.report import report
@@ -22,6 +22,8 @@ def shrunk(case):
     if isinstance(case, Recurrent):
         lengths = (3, 5, 2) if case.ragged else tuple(min(n, 4) for n in case.lengths[:2])
         return replace(case, inputs=6, hidden=5, lengths=lengths)
+    if isinstance(case, Scan):
+        return replace(case, name="", batch=2, steps=5, channels=3)
     sizes = {
         RowConv: {"rows": 9, "width": 5, "context": 3},
         Linear: {"rows": 3, "inputs": 5, "outputs": 4},

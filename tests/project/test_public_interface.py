@@ -16,9 +16,14 @@ GRU = f"x lod weight_x weight_h bias=None h0=None * origin_mode=False activation
 RNN = (
     "* hidden_size num_layers=1 bidirectional=False bias=True batch_first=False nonlinearity='tanh'"
 )
-ROW_CONV = "x lod weight * batch_first=False out=None accumulate=False"
+ROW_CONV = "x lod weight * past=0 batch_first=False out=None accumulate=False"
 CTC = "logits lod labels label_lod * blank=0 zero_infinity=False"
 CRF = "transitions * start=None end=None batch_first=False"
+SCAN = "a b lod=None state=None * reverse=False batch_first=False"
+SELECTIVE = (
+    "u lod delta A B C * D=None z=None delta_bias=None delta_softplus=False state=None "
+    "batch_first=False"
+)
 LAYER = (
     "input_size hidden_size num_layers=1 * bidirectional=False reverse=False bias=True "
     "activations=None clip=None dtype rng=None weight_dtype=None input_dtype=None"
@@ -51,6 +56,12 @@ SIGNATURES = {
     "crf_marginals": f"emissions lod {CRF}",
     "crf_decode": f"emissions lod {CRF}",
     "CRFGradients": "emissions transitions start end",
+    "linear_scan": SCAN,
+    "linear_scan_grad": f"grad_y {SCAN} grad_state=None",
+    "LinearScanGradients": "a b state",
+    "selective_scan": SELECTIVE,
+    "selective_scan_grad": f"grad_y {SELECTIVE} grad_state=None",
+    "SelectiveScanGradients": "u delta A B C D z delta_bias state",
     "ctc_loss": CTC,
     "ctc_loss_and_grad": CTC,
     "ctc_align": "logits lod labels label_lod * blank=0",
@@ -100,7 +111,7 @@ SIGNATURES = {
     "save": "path model",
     "load": "path",
     "load_onnx": "path",
-    "RowConvStream": "weight",
+    "RowConvStream": "weight * past=0",
     "RowConvStream.push": "self x",
     "set_num_threads": "n",
     "get_num_threads": "",

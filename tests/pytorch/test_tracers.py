@@ -37,8 +37,11 @@ CALLS = {
     "LSTM": lambda m, x, n: m.inner(x)[0],
     "GRU": lambda m, x, n: m.inner(x)[1],
     "row_conv": lambda m, x, n: row_conv(x, None, m.taps),
-    "row_conv-padded": lambda m, x, n: row_conv(x.transpose(0, 1), n, m.taps, batch_first=True),
+    "row_conv-padded": lambda m, x, n: row_conv(
+        x.transpose(0, 1), n, m.taps, past=2, batch_first=True
+    ),
     "row_conv-ragged": lambda m, x, n: row_conv(x[:, 0], n, m.taps),
+    "row_conv-centred": lambda m, x, n: row_conv(x[:, 0], n, m.taps, past=1),
     "ctc_loss": lambda m, x, n: ctc_loss(x[:, 0] * m.taps[0], n, [1, 1, 3], m.label_lod),
     "CTCLoss": lambda m, x, n: m.inner(
         (x * m.taps[0]).log_softmax(2), n.new_ones(2, 2), n, n.new_ones(2)

@@ -56,6 +56,42 @@ def row_conv(draw, lengths, inputs, units):
     )
 
 
+def causal_conv(draw, lengths, inputs, units):
+    options = {"past": units - 1}
+    return Call(
+        draw((sum(lengths), inputs), (units, inputs)),
+        lambda lod, x, weight: [cyops.row_conv(x, lod, weight, **options)],
+        lambda g, lod, x, weight: cyops.row_conv_grad(*g, x, lod, weight, **options),
+    )
+
+
+def linear_scan(draw, lengths, inputs, units):
+    return Call(
+        draw((sum(lengths), units), (sum(lengths), units), (len(lengths), units)),
+        lambda lod, a, b, h: cyops.linear_scan(a, b, lod, h),
+        lambda g, lod, a, b, h: cyops.linear_scan_grad(g[0], a, b, lod, h, grad_state=g[1]),
+    )
+
+
+def selective_scan(draw, lengths, inputs, units):
+    wide, narrow = (sum(lengths), units), (sum(lengths), inputs)
+    shapes = [wide, wide, (units, inputs), narrow, narrow, (units,), wide, (units,)]
+    arrays = draw(*shapes, (len(lengths), units, inputs))
+    arrays[2] = -np.abs(arrays[2]) - 0.1
+
+    def named(arrays):
+        names = cyops.SelectiveScanGradients._fields
+        return dict(zip(names, arrays, strict=True), delta_softplus=True)
+
+    return Call(
+        arrays,
+        lambda lod, *arrays: cyops.selective_scan(lod=lod, **named(arrays)),
+        lambda g, lod, *arrays: cyops.selective_scan_grad(
+            g[0], lod=lod, **named(arrays), grad_state=g[1]
+        ),
+    )
+
+
 def log_softmax(draw, lengths, inputs, units):
     return Call(
         draw((sum(lengths), inputs, units)),
@@ -135,6 +171,7 @@ CALLS = {
     make.__name__: make
     for make in (fusion_lstm, fusion_gru, rnn, row_conv, log_softmax, ctc, linear, conv1d)
 }
+CALLS |= {make.__name__: make for make in (causal_conv, linear_scan, selective_scan)}
 CALLS |= {
     name: layer_call(name) for name in ("lstm-both-ways", "lstm-projected", "gru", "rnn-relu")
 }

@@ -87,13 +87,13 @@ cdef vec evaluate(const Activation* f, vec unclipped, vec* slope) noexcept nogil
         slope[0] = if_less(zero, v, one, inner + alpha)
     elif f.kind == SOFTSIGN:
         y = clamp(v, -1e30, 1e30)  # inf / inf would be NaN
-        inner = one + vmax(-y, y)
+        inner = one + vabs(y)
         y = y / inner
         slope[0] = one / (inner * inner)
     else:  # SOFTPLUS
-        y = vmax(zero, v) + vlog1p(vexp_nonpositive(vmin(-v, v)))
+        y = softplus_from(v, vexp_nonpositive(-vabs(v)))
         slope[0] = vsigmoid(v)
-    slope[0] = if_less(splat(f.clip), vmax(-unclipped, unclipped), zero, slope[0])
+    slope[0] = if_less(splat(f.clip), vabs(unclipped), zero, slope[0])
     return y
 
 

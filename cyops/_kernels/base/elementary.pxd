@@ -59,9 +59,8 @@ cdef inline vec vexpm1(vec x) noexcept nogil:
     return madd(scale, e, scale - splat(1))
 
 
-cdef inline vec log_of_ratio(vec s) noexcept nogil:
-    """log((1 + s) / (1 - s)) for |s| <= 0.172."""
-    cdef int terms = 5 if REAL_BITS == 32 else 11
+cdef inline vec log_of_ratio(vec s, int terms) noexcept nogil:
+    """log((1 + s) / (1 - s)), as the first terms of its series."""
     cdef vec series = splat(2.0 / (2 * terms - 1))
     cdef int term
     for term in range(terms - 1, 0, -1):
@@ -73,12 +72,22 @@ cdef inline vec vlog(vec x) noexcept nogil:
     """log(x) for positive, normal x, up to a quarter of the largest number."""
     cdef vec n = exponent_of(x * splat(M_SQRT2))
     cdef vec m = x * power_of_two(splat(ROUNDER) - n)
-    return madd(n, splat(M_LN2), log_of_ratio((m - splat(1)) / (m + splat(1))))
+    cdef vec s = (m - splat(1)) / (m + splat(1))  # |s| <= 0.172
+    return madd(n, splat(M_LN2), log_of_ratio(s, 5 if REAL_BITS == 32 else 11))
 
 
 cdef inline vec vlog1p(vec x) noexcept nogil:
-    """log(1 + x) for x >= 0, accurate near 0."""
-    return if_less(x, splat(0.4), log_of_ratio(x / (x + splat(2))), vlog(x + splat(1)))
+    """log(1 + x) for x from 0 to 1, accurate near 0."""
+    return log_of_ratio(x / (x + splat(2)), 7 if REAL_BITS == 32 else 16)
+
+
+cdef inline vec vabs(vec x) noexcept nogil:
+    return vmax(-x, x)
+
+
+cdef inline vec softplus_from(vec x, vec tail) noexcept nogil:
+    """log(1 + exp(x)), given the tail exp(-|x|)."""
+    return vmax(splat(0), x) + vlog1p(tail)
 
 
 cdef inline vec chord_slope(vec r, real rate) noexcept nogil:
@@ -91,6 +100,17 @@ cdef inline vec chord_slope(vec r, real rate) noexcept nogil:
     series = madd(series, r, splat(0.16666831 * square * rate))
     series = madd(series, r, splat(0.499994 * square))
     return madd(series, r, splat(rate))
+
+
+cdef inline vec vexp2(vec x, bint is_moderate) noexcept nogil:
+    """2**x, which overflows to infinity. What would be subnormal is exactly 0.
+
+    It is quicker, with the same bits, if |x| is known to be below EXPONENT_BIAS.
+    """
+    cdef vec power = x if is_moderate else clamp(x, -EXPONENT_BIAS, EXPONENT_BIAS + 1)
+    cdef vec rounded = power + splat(ROUNDER)
+    cdef vec r = power - (rounded - splat(ROUNDER))
+    return power_of_two(rounded) * madd(chord_slope(r, M_LN2), r, splat(1))
 
 
 cdef inline vec vsigmoid(vec x) noexcept nogil:

@@ -6,7 +6,7 @@
 # The .pyx files that are not included here serve the whole process: host.pyx compiles them, once.
 
 cimport cython  # no-cython-lint
-from libc.math cimport INFINITY, NAN, sqrt  # no-cython-lint
+from libc.math cimport INFINITY, M_LOG2E, NAN, sqrt  # no-cython-lint
 from libc.stdint cimport *
 from libc.string cimport memcpy, memset  # no-cython-lint: the other files use these
 

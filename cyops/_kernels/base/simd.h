@@ -236,7 +236,8 @@ SIMD vec max_lanes(vec v) { FOLD(vmax, 8); FOLD(vmax, 4); FOLD(vmax, 2); FOLD(vm
 #define ROUNDER ((real)(((real_bits)3 << (MANTISSA_BITS - 1)) + EXPONENT_BIAS))
 typedef BY_TYPE(uint32_t, uint64_t) uvec __attribute__((vector_size(VECTOR_BYTES)));
 
-/* 2^n from n + ROUNDER, for |n| <= EXPONENT_BIAS. The lowest n gives 0. */
+/* 2^n from n + ROUNDER, for |n| <= EXPONENT_BIAS. The lowest n gives 0, and one above the
+ * highest gives infinity. */
 SIMD vec power_of_two(vec rounded) { return (vec)((uvec)rounded << MANTISSA_BITS); }
 
 /* floor(log2(v)), for positive, normal v. */

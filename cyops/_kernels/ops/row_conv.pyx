@@ -7,7 +7,8 @@
 #
 # A task takes a band of the batch's rows by a panel of its columns. The band falls into chunks,
 # each within one sequence, and a chunk into sweeps: rows that cross the panel together. Rows are
-# read where they lie or, when the cache would serve them badly there, from copies.
+# read where they lie or, when the cache would serve them badly there, from copies. A row whose
+# first taps reach past the end of its sequence is a chunk of its own, without those taps.
 
 cdef enum:
     CONV_SHORT = 8           # a context up to this leaves the time to the memory
@@ -47,7 +48,7 @@ cdef struct ConvJob:
     const int64_t* lengths
     const int64_t* starts
     Py_ssize_t stride     # reals from one step to the next
-    Py_ssize_t width, context
+    Py_ssize_t width, context, past
     Py_ssize_t band_count, panels
     Py_ssize_t panel      # columns, in whole vectors
     Py_ssize_t chunk      # rows
@@ -60,8 +61,9 @@ cdef struct ConvChunk:  # in the order of the correlation
     Rows signal   # (rows, columns): it looks ahead of the results
     Rows x        # (results, columns)
     Rows result   # (results, columns)
-    Rows partial  # (context, columns)
-    Py_ssize_t rows, results, columns
+    Rows weight   # (taps, columns)
+    Rows partial  # (taps, columns)
+    Py_ssize_t rows, results, taps, columns
     bint copies
 
 
@@ -92,15 +94,15 @@ cdef inline void conv_apply_weight(
     """Writes the chunk's results. Copies are made just before use, while the next sweep loads."""
     cdef Correlation sums
     cdef Range sweep = Range(0, 0), fresh = Range(0, 0)
-    sums.taps = scratch.weight
-    sums.count = job.context
+    sums.taps = chunk.weight
+    sums.count = chunk.taps
     sums.columns = chunk.columns
     sums.add = job.add_result
     sums.prefetches = job.prefetches
     conv_look_ahead(job, chunk, sums.ahead)
     while sweep.stop < chunk.results:
         sweep = Range(sweep.stop, min(sweep.stop + job.sweep, chunk.results))
-        fresh = Range(fresh.stop, min(sweep.stop + job.context - 1, chunk.rows))
+        fresh = Range(fresh.stop, min(sweep.stop + chunk.taps - 1, chunk.rows))
         if chunk.copies:
             conv_copy(scratch.signal, chunk.signal, fresh, chunk.columns)
             if job.backward:
@@ -118,7 +120,7 @@ cdef inline void conv_add_to_partial(
     """Follows `conv_apply_weight`, whose copies it uses."""
     cdef Correlation sums
     sums.result = chunk.partial
-    sums.results = min(job.context, chunk.rows)
+    sums.results = min(chunk.taps, chunk.rows)
     sums.taps = scratch.x if chunk.copies else chunk.x
     sums.count = chunk.results
     sums.signal = scratch.signal if chunk.copies else chunk.signal
@@ -137,17 +139,36 @@ cdef inline bint conv_is_plain(const ConvJob* job, const ConvChunk* chunk) noexc
     )
 
 
-cdef inline void conv_plain_chunk(
-    const ConvJob* job, const ConvChunk* chunk, const ConvScratch* scratch
-) noexcept nogil:
+cdef inline void conv_plain_chunk(const ConvChunk* chunk) noexcept nogil:
     """Both of the above in one pass, with the same sums."""
     cdef Correlation sums
     sums.result = chunk.result
-    sums.taps = scratch.weight
+    sums.taps = chunk.weight
     sums.signal = chunk.signal
-    sums.count = job.context
+    sums.count = chunk.taps
     sums.columns = chunk.columns
     correlate_plain(&sums, chunk.x, chunk.partial)
+
+
+cdef inline Py_ssize_t conv_cut_chunk(
+    const ConvJob* job, ConvBand band, ConvChunk* chunk
+) noexcept nogil:
+    """Sizes the band's next chunk, and returns the step where its signal starts."""
+    cdef Py_ssize_t length = job.lengths[band.sequence], left = length - band.step, origin, skipped
+    if job.backward:
+        chunk.results = max(1, min(job.chunk, left - job.past, band.rows))
+        origin = band.step + chunk.results - 1 + job.past
+        skipped = max(0, origin - (length - 1))
+        origin -= skipped
+    else:
+        skipped = max(0, job.past - band.step)
+        chunk.results = 1 if skipped else min(job.chunk, left, band.rows)
+        origin = band.step - job.past + skipped
+    chunk.taps = job.context - skipped
+    chunk.rows = min(
+        chunk.results + chunk.taps - 1, origin + 1 if job.backward else length - origin
+    )
+    return origin
 
 
 cdef void conv_task(void* shared, Py_ssize_t index, int thread) noexcept nogil:
@@ -156,37 +177,39 @@ cdef void conv_task(void* shared, Py_ssize_t index, int thread) noexcept nogil:
     cdef ConvBand band = job.bands[index // job.panels]
     cdef Range panel = piece(job.width, job.panel, index % job.panels)
     cdef Py_ssize_t stride = -job.stride if job.backward else job.stride
-    cdef Py_ssize_t left, first, at, highest, k
+    cdef Py_ssize_t origin, first, start, at, highest, k
+    cdef Rows partial = Rows(NULL, 0)
     cdef ConvChunk chunk
     chunk.columns = panel.stop - panel.start
-    chunk.x = chunk.partial = Rows(NULL, 0)
+    chunk.x = chunk.partial = partial
     conv_copy(
         scratch.weight, columns_from(job.weight, panel.start), Range(0, job.context), chunk.columns
     )
     if job.backward:
-        chunk.partial = rows_from(job.partial, index // job.panels * job.context, 1)
-        chunk.partial.data += panel.start
+        partial = rows_from(job.partial, index // job.panels * job.context, 1)
+        partial.data += panel.start
         for k in range(job.context):
-            memset(row_at(chunk.partial, k), 0, chunk.columns * sizeof(real))
+            memset(row_at(partial, k), 0, chunk.columns * sizeof(real))
     while band.rows > 0:
-        left = job.lengths[band.sequence] - band.step
-        if left == 0:
+        if band.step == job.lengths[band.sequence]:
             band.sequence += 1
             band.step = 0
             continue
-        chunk.results = min(job.chunk, left, band.rows)
+        origin = conv_cut_chunk(job, band, &chunk)
         first = band.step + chunk.results - 1 if job.backward else band.step
-        chunk.rows = min(chunk.results + job.context - 1, first + 1 if job.backward else left)
-        at = job.starts[band.sequence] * job.width + panel.start + first * job.stride
+        start = job.starts[band.sequence] * job.width + panel.start
+        at = start + origin * job.stride
         chunk.signal = Rows(job.signal + at, stride)
-        chunk.result = Rows(job.result + at, stride)
+        chunk.result = Rows(job.result + start + first * job.stride, stride)
+        chunk.weight = rows_from(scratch.weight, job.context - chunk.taps, 1)
         if job.backward:
-            chunk.x = Rows(job.x + at, stride)
+            chunk.x = Rows(job.x + start + first * job.stride, stride)
+            chunk.partial = rows_from(partial, job.context - chunk.taps, 1)
         # In place, a row's last vector may reach into the next row, but not out of the array.
         highest = max(at, at + (chunk.rows - 1) * stride)
         chunk.copies = job.copies or highest + ceil_div(chunk.columns, LANES) * LANES > job.size
         if conv_is_plain(job, &chunk):
-            conv_plain_chunk(job, &chunk, scratch)
+            conv_plain_chunk(&chunk)
         else:
             conv_apply_weight(job, &chunk, scratch)
             if job.backward:
@@ -287,7 +310,7 @@ cdef size_t conv_place(ConvJob* job, int threads, char* memory) noexcept nogil:
 
 
 def row_conv(
-    signal, layout, weight, result, *, int threads, bint add_result=False,
+    signal, layout, weight, result, *, int threads, bint add_result=False, Py_ssize_t past=0,
     Py_ssize_t held=0, x=None, grad_weight=None, bint add_grad_weight=False,
 ):
     """The forward pass, or with `x` and `grad_weight` the backward pass. Padding is not written.
@@ -300,6 +323,7 @@ def row_conv(
     if job.width == 0:
         return
     job.context = taps.plane_size // job.width
+    job.past = past
     job.weight = Rows(<real*>taps.data, job.width)
     job.grad_weight = rows_of(grad_weight)
     job.signal = <real*>rows_in.data

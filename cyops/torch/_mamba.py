@@ -1,0 +1,174 @@
+"""mamba_ssm's block on the kernels."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import choice, integer
+from .._lod import padded_layout
+from . import _standard
+from ._arguments import given_lengths
+from ._ops import row_conv
+from ._scans import selective_scan
+from ._tensors import copies
+from ._tracing import Leaf, needs_standard_operators, run_standard
+
+Cache = tuple[Tensor, Tensor]  # the last d_conv inputs of the convolution, and the scan's state
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+class Mamba(Leaf):
+    """In place of `mamba_ssm.Mamba`, with its arguments, parameters, initialisation and cache.
+
+    `use_fast_path` has no effect.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 16,
+        d_conv: int = 4,
+        expand: float = 2,
+        dt_rank: int | str = "auto",
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init: str = "random",
+        dt_scale: float = 1.0,
+        dt_init_floor: float = 1e-4,
+        conv_bias: bool = True,
+        bias: bool = False,
+        use_fast_path: bool = True,
+        layer_idx: int | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.d_model = integer("d_model", d_model, minimum=1)
+        self.d_state = integer("d_state", d_state, minimum=1)
+        self.d_conv = integer("d_conv", d_conv, minimum=1)
+        self.d_inner = inner = integer("expand * d_model", int(expand * d_model), minimum=1)
+        dt_rank = math.ceil(d_model / 16) if dt_rank == "auto" else dt_rank
+        self.dt_rank = integer("dt_rank", dt_rank, minimum=1)
+        self.expand, self.use_fast_path, self.layer_idx = expand, use_fast_path, layer_idx
+
+        where = {"device": device, "dtype": dtype}
+        self.in_proj = nn.Linear(d_model, 2 * inner, bias, **where)
+        self.conv1d = nn.Conv1d(
+            inner, inner, d_conv, padding=d_conv - 1, groups=inner, bias=conv_bias, **where
+        )
+        self.activation, self.act = "silu", nn.SiLU()
+        self.x_proj = nn.Linear(inner, self.dt_rank + 2 * d_state, False, **where)
+        self.dt_proj = nn.Linear(self.dt_rank, inner, **where)
+        bound = dt_scale / math.sqrt(self.dt_rank)
+        with torch.no_grad():
+            if choice("dt_init", dt_init, ("random", "constant")) == "random":
+                self.dt_proj.weight.uniform_(-bound, bound)
+            else:
+                self.dt_proj.weight.fill_(bound)
+            # Step sizes start log-uniform. The bias is what softplus turns into them.
+            sizes = dt_min * (dt_max / dt_min) ** _wide(torch.rand(inner, **where))
+            sizes = sizes.clamp(min=dt_init_floor)
+            self.dt_proj.bias.copy_(sizes + (-(-sizes).expm1()).log())
+        orders = torch.arange(1, d_state + 1, dtype=torch.float32, device=device)
+        self.A_log = nn.Parameter(orders.log().repeat(inner, 1))
+        self.D = nn.Parameter(torch.ones(inner, device=device))
+        self.out_proj = nn.Linear(inner, d_model, bias, **where)
+        # Models and training scripts that were written for mamba_ssm look for these marks.
+        vars(self.dt_proj.bias)["_no_reinit"] = True
+        vars(self.A_log)["_no_weight_decay"] = vars(self.D)["_no_weight_decay"] = True
+
+    def forward(
+        self, hidden_states: Tensor, inference_params: Any = None, *_: Any, lengths: Any = None
+    ) -> Tensor:
+        """Of (batch, steps, d_model). With `lengths`, the padding is not read, and gives zeros.
+
+        `inference_params` is mamba_ssm's: the cache is in its `key_value_memory_dict`, and a call
+        goes on from it if `seqlen_offset` is above 0.
+        """
+        lengths = given_lengths(_, lengths, "hidden_states and inference_params")
+        if inference_params is None:
+            return self._run(hidden_states, lengths, None, False)
+        if self.layer_idx is None:
+            raise ValueError("a Mamba needs a layer_idx to find its cache in inference_params")
+        caches = inference_params.key_value_memory_dict
+        if self.layer_idx not in caches:
+            caches[self.layer_idx] = self.allocate_inference_cache(hidden_states.shape[0])
+        resumes = inference_params.seqlen_offset > 0
+        return self._run(hidden_states, lengths, caches[self.layer_idx], resumes)
+
+    def step(
+        self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The output for the next steps, one or more, and the two states, updated in place."""
+        return self._run(hidden_states, None, (conv_state, ssm_state), True), conv_state, ssm_state
+
+    def allocate_inference_cache(
+        self, batch_size: int, max_seqlen: int | None = None, dtype: Any = None, **_: Any
+    ) -> Cache:
+        """Zeros of (batch_size, d_inner, d_conv) and (batch_size, d_inner, d_state)."""
+        like, shape = self.conv1d.weight, (batch_size, self.d_inner)
+        conv_state = like.new_zeros(*shape, self.d_conv, dtype=dtype)
+        return conv_state, like.new_zeros(*shape, self.d_state, dtype=dtype)
+
+    def _run(self, x: Any, lengths: Any, cache: Cache | None, resumes: bool) -> Tensor:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"hidden_states must be a tensor, got {type(x).__name__}")
+        if x.ndim != 3 or x.shape[2] != self.d_model:
+            raise ValueError(
+                f"hidden_states must have shape (batch, steps, {self.d_model}), "
+                f"got {tuple(x.shape)}"
+            )
+        for state, width in zip(cache or (), (self.d_conv, self.d_state), strict=False):
+            if state.shape != (shape := (x.shape[0], self.d_inner, width)):
+                raise ValueError(f"the cache must have shape {shape}, got {tuple(state.shape)}")
+        if lengths is None:
+            return self._mix(x, None, cache, resumes)
+
+        is_eager = not (
+            torch.compiler.is_dynamo_compiling() or needs_standard_operators([x, lengths])
+        )
+        if is_eager:
+            layout = padded_layout(x.shape[1], x.shape[0], copies(lengths), True, "lengths")
+            lengths = layout.lengths
+        mask = run_standard("Mamba", _standard.step_mask, lengths, x)
+        if not (is_eager and x.is_cpu and cache is None):
+            return torch.where(mask, self._mix(torch.where(mask, x, 0), lengths, cache, resumes), 0)
+        places = mask.flatten().nonzero().squeeze(1)
+        y = self._mix(x.flatten(0, 1).index_select(0, places), lengths, None, False)
+        return y.new_zeros(mask.numel(), self.d_model).index_copy(0, places, y).view(x.shape)
+
+    def _mix(self, x: Tensor, lod: Any, cache: Cache | None, resumes: bool) -> Tensor:
+        """Of ragged or padded x; with a cache, padded."""
+        x, z = self.in_proj(x).chunk(2, -1)
+        if cache is None:
+            u, state = self._convolve(x, lod if x.ndim == 2 else None), None
+        else:
+            earlier = cache[0].transpose(1, 2).to(x.dtype)
+            x = torch.cat([earlier if resumes else torch.zeros_like(earlier), x], 1)
+            u = self._convolve(x, None)[:, self.d_conv :]
+            state = cache[1].clone() if resumes else None  # the backward pass may need it
+        sizes, B, C = self.x_proj(u).split([self.dt_rank, self.d_state, self.d_state], -1)
+        y, state = selective_scan(
+            u, lod, self.dt_proj(sizes), -_wide(self.A_log).exp(), B, C, D=self.D, z=z,
+            delta_softplus=True, state=state, batch_first=True,
+        )  # fmt: skip
+        y = self.out_proj(y.to(u.dtype))
+        if cache is not None:
+            ends = _standard.step_mask(lod, u).sum(1, keepdim=True)
+            last = ends + torch.arange(self.d_conv, device=x.device).unsqueeze(1)
+            cache[0].copy_(x.detach().gather(1, last.expand(-1, -1, self.d_inner)).transpose(1, 2))
+            cache[1].copy_(state.detach())
+        return y
+
+    def _convolve(self, x: Tensor, lod: Any) -> Tensor:
+        signal, weight, past = _wide(x), _wide(self.conv1d.weight).squeeze(1).t(), self.d_conv - 1
+        if x.is_cpu:
+            y = row_conv(signal.contiguous(), lod, weight.contiguous(), past=past, batch_first=True)
+        else:
+            y = _standard.row_conv(signal, None, weight, past, True)
+        return self.act(y if self.conv1d.bias is None else y + self.conv1d.bias).to(x.dtype)
