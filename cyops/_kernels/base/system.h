@@ -11,11 +11,13 @@
 
 #define CACHE_LINE 64
 
-/* malloc, on huge pages as far as they fit. They fault in faster and spread evenly over a cache. */
+/* malloc, on huge pages as far as they fit. They fault in faster and spread evenly over a cache.
+ * It starts a page: a little past the start of NumPy's large arrays, a store to a result would be
+ * mistaken for one to the next input, as a core first compares only their places in a page. */
 static inline void *allocate_large(size_t size) {
-    const size_t huge = 2 << 20;
+    const size_t page = 4096, huge = 2 << 20;
     void *start;
-    if (posix_memalign(&start, size < huge ? CACHE_LINE : huge, size) != 0) return NULL;
+    if (posix_memalign(&start, size < huge ? page : huge, size) != 0) return NULL;
 #ifdef MADV_HUGEPAGE
     if (size >= huge) madvise(start, size & -huge, MADV_HUGEPAGE);
 #endif
