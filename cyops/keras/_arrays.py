@@ -155,4 +155,7 @@ class Loop(NamedTuple):
 
 
 def refuse_second_derivative(*_: Any) -> Any:
-    raise RuntimeError("cyops.keras has only first derivatives; call cyops.keras.revert for others")
+    raise RuntimeError(
+        "cyops.keras has only first derivatives, and on PyTorch no create_graph or vectorised "
+        "backward pass; call cyops.keras.revert for those"
+    )

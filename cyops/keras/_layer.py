@@ -51,6 +51,8 @@ def obstacle(layer: Any) -> str | None:
     for option, name in _activation_names(cell).items():
         if name is None:
             return f"its {option}"
+        if name == "leaky_relu" and BACKEND == "jax":  # and zeros in front of a sequence land on 0
+            return "leaky_relu, which in JAX has another slope at 0"
     dtypes = {part.dtype_policy.name for part in (layer, cell)}
     if dtypes not in ({"float32"}, {"float64"}):
         return f"the precision {' and '.join(sorted(dtypes))}"
@@ -74,6 +76,20 @@ def _is_exporting() -> bool:
     while frame and not frame.f_globals.get("__name__", "").startswith(_EXPORTERS):
         frame = frame.f_back
     return frame is not None
+
+
+def _may_have_shape(tensor: Any, *shape: Any) -> bool:
+    """Sizes that are not known yet pass."""
+    pairs = zip(tensor.shape, shape, strict=False)
+    differs = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+    return len(tensor.shape) == len(shape) and not differs
+
+
+def _has_usual_form(cell: Any, x: Any, state: list[Any], mask: Any) -> bool:
+    if len(x.shape) != 3 or len(state) != (2 if _KINDS[type(cell)] == "LSTM" else 1):
+        return False
+    fits = all(_may_have_shape(part, x.shape[0], cell.units) for part in state)
+    return fits and (mask is None or _may_have_shape(mask, *x.shape[:2]))
 
 
 def _loop_of(layer: Any) -> Loop:
@@ -125,8 +141,7 @@ class InnerLoop:
         training = bool(training)
         if partial_obstacle(layer, training=training, masked=mask is not None) or _is_exporting():
             return None
-        parts = 2 if _KINDS[type(cell)] == "LSTM" else 1
-        if len(x.shape) != 3 or len(state) != parts or (mask is not None and len(mask.shape) != 2):
+        if not _has_usual_form(cell, x, state, mask):
             warn(
                 f"cyops.keras leaves {layer.name} to Keras, for its input's, mask's or state's form"
             )
@@ -135,7 +150,6 @@ class InnerLoop:
         x, *state = [ops.cast(part, weights[0].dtype) for part in (x, *state)]
         if training and cell.dropout:
             x = x * ops.expand_dims(cell.get_dropout_mask(x[:, 0, :]), 1)
-        state = [ops.broadcast_to(part, (ops.shape(x)[0], cell.units)) for part in state]
         mask = None if mask is None else ops.cast(mask, "bool")
         inputs = [x, ops.ones((1, 1), "bool") if mask is None else mask, *weights, *state]
         if bridge.needs_own_loop(inputs):
@@ -143,4 +157,8 @@ class InnerLoop:
         loop = _loop_of(layer)
         results = bridge.run(loop, inputs, training)
         last = _last_output(loop, results[0], mask)
-        return last, results[-1] if loop.return_sequences else last[:, None], [*results[:parts]]
+        return (
+            last,
+            results[-1] if loop.return_sequences else last[:, None],
+            [*results[: len(state)]],
+        )

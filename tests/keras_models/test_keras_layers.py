@@ -79,13 +79,27 @@ def test_no_mask_and_no_steps(kind, mask):
         lambda: layers.GRU(4, activation="elu", recurrent_activation="sparse_sigmoid"),
         lambda: layers.LSTM(4, activation="softplus"),
         lambda: layers.SimpleRNN(4, activation="relu"),
-        lambda: layers.SimpleRNN(4, activation="leaky_relu"),
         lambda: layers.SimpleRNN(4, activation=None),
         lambda: layers.RNN(layers.LSTMCell(4), return_sequences=True),
     ],
 )
 def test_options(make):
     assert_same_as_keras(make())
+
+
+def test_leaky_relu_has_the_backends_own_slope_at_zero():
+    assert_same_as_keras(layers.SimpleRNN(4, activation="leaky_relu"), is_served=BACKEND != "jax")
+    layer, x = layers.SimpleRNN(4, activation="leaky_relu"), np.zeros((2, 3, 3), np.float32)
+    layer.build(x.shape)
+    want = both_passes(layer, x)
+    assert_all_close(both_passes(convert(layer), x), want)
+
+
+@pytest.mark.parametrize("name", ["mask", "initial_state"])
+def test_a_misshapen_mask_or_state_is_left_to_keras_to_refuse(name):
+    layer, x = convert(layers.GRU(3)), draw(3, 5, 4)
+    with pytest.raises(Exception, match="GRU"), pytest.warns(UserWarning, match="state's form"):
+        layer(x, **{name: ops.ones((3, 1), "bool" if name == "mask" else "float32")})
 
 
 @pytest.mark.parametrize("merge_mode", ["concat", "sum", "mul", "ave", None])
