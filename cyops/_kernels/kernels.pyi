@@ -138,7 +138,8 @@ class Kernels(Protocol):
     def run_selective_scan(
         self,
         schedule: Schedule,
-        inputs: tuple[Array | None, ...],  # as `SelectiveScanGradients`; the state is updated
+        # As `SelectiveScanGradients`. The forward pass needs a state, and updates it.
+        inputs: tuple[Array | None, ...],
         y: Array,  # written, but not its padding; with `gradients`, its gradient, which is read
         *,
         softplus: bool,

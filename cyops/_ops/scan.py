@@ -141,11 +141,9 @@ def _selective_inputs(
     given["u"], layout = _sequences("u", given["u"], lod, batch_first, dtype)
     given["A"] = clean("A", given["A"], dtype)
     shapes = selective_shapes(given["u"].shape, given["A"].shape, len(layout.lengths))
-    state_shape, _ = shapes.pop("state")
     for name, shape in shapes.items():
-        if given[name] is not None or name not in ("D", "z", "delta_bias"):
+        if given[name] is not None or name not in ("D", "z", "delta_bias", "state"):
             given[name] = shaped(name, given[name], dtype, *shape)
-    given["state"] = _new_state("state", given["state"], dtype, state_shape)
     return layout, SelectiveScanGradients(**given)
 
 
@@ -175,7 +173,9 @@ def selective_scan(
     """
     arrays = (u, delta, A, B, C, D, z, delta_bias, state)
     layout, inputs = _selective_inputs(arrays, lod, batch_first)
-    y, kernels = _new_rows(inputs.u, layout), KERNELS[inputs.u.dtype]
+    dtype, shape = inputs.u.dtype, (len(layout.lengths), *inputs.A.shape)
+    inputs = inputs._replace(state=_new_state("state", inputs.state, dtype, shape))
+    y, kernels = _new_rows(inputs.u, layout), KERNELS[dtype]
     kernels.run_selective_scan(
         kernels.Schedule(layout), inputs, y, softplus=flag("delta_softplus", delta_softplus),
         threads=get_num_threads(),
@@ -202,17 +202,15 @@ def selective_scan_grad(
 ) -> SelectiveScanGradients:
     """The gradients of `selective_scan`, given those of its two results.
 
-    It runs the recurrence again, and so needs no more memory for its work than its inputs take.
+    It runs the recurrence again from checkpoints, so no array of rows * channels * N exists.
     """
     arrays = (u, delta, A, B, C, D, z, delta_bias, state)
     layout, inputs = _selective_inputs(
         arrays, lod, batch_first, grad_y=grad_y, grad_state=grad_state
     )
-    dtype = inputs.u.dtype
+    dtype, shape = inputs.u.dtype, (len(layout.lengths), *inputs.A.shape)
     grad_y = shaped("grad_y", grad_y, dtype, inputs.u.shape, "u.shape")
-    gradients: dict[str, Any] = {
-        "state": _new_state("grad_state", grad_state, dtype, inputs.state.shape)
-    }
+    gradients: dict[str, Any] = {"state": _new_state("grad_state", grad_state, dtype, shape)}
     for name, like in zip(inputs._fields[:-1], inputs, strict=False):
         if like is None or name in ("u", "delta", "z"):
             gradients[name] = None if like is None else _new_rows(like, layout)

@@ -124,8 +124,10 @@ class Mamba(Leaf):
                 f"got {tuple(x.shape)}"
             )
         for state, width in zip(cache or (), (self.d_conv, self.d_state), strict=False):
-            if state.shape != (shape := (x.shape[0], self.d_inner, width)):
-                raise ValueError(f"the cache must have shape {shape}, got {tuple(state.shape)}")
+            shape = (x.shape[0], self.d_inner, width)
+            got = tuple(state.shape) if isinstance(state, Tensor) else type(state).__name__
+            if got != shape:
+                raise ValueError(f"the cache must have shape {shape}, got {got}")
         if lengths is None:
             return self._mix(x, None, cache, resumes)
 

@@ -106,13 +106,15 @@ class Operator(ABC):
             for x, numbers in zip(inputs, call.inputs, strict=True):
                 x.detach().copy_(numbers.detach())
             results = self.standard(call._replace(inputs=inputs))
-        used = [index for index, gradient in enumerate(upstream) if gradient is not None]
+        used = [n for n, g in enumerate(upstream) if g is not None and results[n].requires_grad]
+        if not used:
+            return [torch.zeros_like(x) for x in compress(inputs, needed)]
         gradients = torch.autograd.grad(
             [results[index] for index in used],
             [*compress(inputs, needed)],
             [upstream[index] for index in used],
             create_graph=create_graph,
-            allow_unused=True,
+            materialize_grads=True,
         )
         if not self.has_second_derivative and gradients[0].requires_grad:
             gradients[0].register_hook(self._refuse_second_derivative)

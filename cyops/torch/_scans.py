@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._checks import Array, flag
-from .._lod import LoD, LoDLike, layout_of
+from .._lod import LoD, LoDLike, layout_of, ragged_lod
 from .._ops import scan
 from . import _scan_standard
 from ._operator import Call, Operator
@@ -101,7 +101,11 @@ def _batch_size(name: str, x: Tensor, lod: Any, batch_first: bool) -> int:
     if lod is None:
         return 1
     is_flat = isinstance(lod, (list, tuple)) and all([type(length) is int for length in lod])
-    return len(lod) if is_flat or isinstance(lod, LoD) else as_tensor(lod).numel()
+    if is_flat or isinstance(lod, LoD):
+        return len(lod)
+    if torch.compiler.is_dynamo_compiling() or needs_standard_operators([lod]):
+        return as_tensor(lod).numel()
+    return len(ragged_lod(copies(lod), x.shape[0], data=name))
 
 
 def _with_state(tensors: dict[str, Tensor], shapes: dict[str, Any]) -> dict[str, Tensor]:
@@ -166,17 +170,18 @@ def selective_scan(
     return _SELECTIVE.dispatch(tensors, lod, batch_first, delta_softplus)
 
 
-def _in_groups(name: str, x: Tensor, u: Tensor) -> Tensor:
+def _in_groups(name: str, x: Tensor, u: Tensor, orders: int) -> Tensor:
     """mamba_ssm's B or C as (groups, batch, steps, N)."""
     batch, channels, steps = u.shape
-    if x.ndim == 2 and x.shape[0] == channels:
+    if x.shape == (channels, orders):
         return x[:, None, None].expand(-1, batch, steps, -1)
     grouped = x.unsqueeze(1) if x.ndim == 3 else x
-    fits = grouped.ndim == 4 and (grouped.shape[0], grouped.shape[3]) == (batch, steps)
+    fits = grouped.ndim == 4 and (grouped.shape[0], *grouped.shape[2:]) == (batch, orders, steps)
     if not fits or grouped.shape[1] == 0 or channels % grouped.shape[1]:
         raise ValueError(
             f"{name} must be (batch, N, steps), (channels, N), or (batch, groups, N, steps) with "
-            f"groups that divide the channels, got {tuple(x.shape)} for u of {tuple(u.shape)}"
+            f"groups that divide the channels, got {tuple(x.shape)} for u of {tuple(u.shape)} "
+            f"and N = {orders}"
         )
     return grouped.permute(1, 0, 3, 2)
 
@@ -206,8 +211,8 @@ def selective_scan_fn(
     tensors = _given({"u": u, "delta": delta, "A": A, "B": B, "C": C}, optional)
     if u.ndim != 3:
         raise ValueError(f"u must have shape (batch, channels, steps), got {tuple(u.shape)}")
-    B, C = _in_groups("B", tensors.pop("B"), u), _in_groups("C", tensors.pop("C"), u)
     shapes = scan.selective_shapes((u.shape[1],), tuple(A.shape), u.shape[0])
+    B, C = [_in_groups(name, tensors.pop(name), u, A.shape[1]) for name in ("B", "C")]
     _with_state(tensors, shapes | dict.fromkeys(["u", "delta", "z"], (tuple(u.shape), "u.shape")))
 
     groups = math.lcm(int(B.shape[0]), int(C.shape[0]))

@@ -155,7 +155,7 @@ def test_same_bits_on_any_threads(lengths, channels, backward):
 
 @measures_memory
 @pytest.mark.parametrize(
-    "sizes", ["[4000], 512, 16", "[4000], 64, 512", "[40] * 100, 256, 64", "[20000] * 4, 8, 16"]
+    "sizes", ["[4000], 512, 16", "[4000], 64, 512", "[4] * 2048, 256, 16", "[20000] * 4, 8, 16"]
 )
 def test_the_backward_pass_needs_less_memory_than_its_inputs(sizes):
     run_python(f"""
@@ -164,7 +164,7 @@ def test_the_backward_pass_needs_less_memory_than_its_inputs(sizes):
         from support.memory import peak_growth
         from support.scans import selective_case
         case, upstream = selective_case({sizes}, np.float32, given=())
-        kept = []
+        kept, upstream = [], {{"grad_y": upstream["grad_y"]}}
         with threads(16):
             peak = peak_growth(lambda: kept.append(cyops.selective_scan_grad(**upstream, **case)))
         inputs, results = (sum(a.nbytes for a in leaves(x)) for x in ([case, upstream], kept))

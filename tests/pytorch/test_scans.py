@@ -130,6 +130,20 @@ class TestBothScans:
                 function(**case | moved | {"lod": [1, 2, 3]})
 
 
+def test_a_graph_of_gradients_has_zeros_for_what_the_loss_does_not_use():
+    case = {name: x.detach() if torch.is_tensor(x) else x for name, x in arguments().items()}
+    C, (a, b) = case["C"].requires_grad_(), [torch.ones(0, 2, requires_grad=True) for _ in "ab"]
+    assert not torch.autograd.grad(selective_scan(**case)[1].sum(), C, create_graph=True)[0].any()
+    gradients = torch.autograd.grad(linear_scan(a, b)[0].sum(), (a, b), create_graph=True)
+    assert [gradient.shape for gradient in gradients] == [(0, 2)] * 2
+
+
+@pytest.mark.parametrize("lod", [np.array(LENGTHS, ">i4"), [*np.uint64(LENGTHS)], [LENGTHS]])
+def test_other_forms_of_lod(lod):
+    case = arguments()
+    assert_match(selective_scan(**case | {"lod": lod}), selective_scan(**case))
+
+
 def test_symbolic_trace():
     case = arguments()
     lod, _ = case.pop("lod"), case.pop("delta_softplus")

@@ -16,7 +16,7 @@ def linear_twin(a, b, lengths, state, reverse=False):
 
 def selective_twin(u, lod, delta, A, B, C, delta_softplus=False, **optional):
     D, z, bias, state = map(optional.get, OPTIONAL)
-    d = np.float64(delta) + (0 if bias is None else bias)
+    d = delta.astype(np.float64) + (0 if bias is None else bias)
     d = np.logaddexp(0, d) if delta_softplus else d
     y = np.zeros(u.shape)
     state = np.zeros((len(lod), *A.shape)) if state is None else np.array(state, np.float64)
@@ -24,7 +24,7 @@ def selective_twin(u, lod, delta, A, B, C, delta_softplus=False, **optional):
         state[n] = np.exp(d[t, :, None] * A) * state[n] + np.outer(d[t] * u[t], B[t])
         y[t] = (state[n] * C[t]).sum(1)
     y = y if D is None else y + D * u
-    return y if z is None else y * z / (1 + np.exp(-np.float64(z))), state
+    return y if z is None else y * z / (1 + np.exp(-z.astype(np.float64))), state
 
 
 def selective_case(lengths, channels, orders, dtype=np.float64, given=OPTIONAL, softplus=True):

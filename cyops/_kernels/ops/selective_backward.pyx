@@ -122,7 +122,10 @@ cdef void keep_checkpoints(
 ) noexcept nogil:
     cdef Py_ssize_t size = scan.orders * SELECTIVE_VECTORS, number, n
     cdef SelectiveChunk chunk
-    panel_load(scan, panel, states, own_state(scan, panel, scan.inputs.state))
+    if scan.inputs.state.data == NULL:
+        memset(states, 0, size * sizeof(vec))
+    else:
+        panel_load(scan, panel, states, own_state(scan, panel, scan.inputs.state))
     for number in range(ceil_div(panel.sequence.length, SELECTIVE_CHUNK) - 1):
         open_chunk(scan, panel, &chunk, number, 1)
         memcpy(states + size, states, size * sizeof(vec))

@@ -2,7 +2,7 @@
 #
 # Going back, each band has its own sums for B and C, and each share its own for A, D and
 # delta_bias. They are added in order, so the sizes alone decide the bands and shares there, and the
-# batch has no say in the bands. Together with the checkpoints, they are smaller than the inputs.
+# batch has no say in the bands. With the checkpoints, they are smaller than whole panels' inputs.
 
 cdef enum:
     SELECTIVE_BANDS = 16  # the most, going back
