@@ -1,12 +1,16 @@
 """Compiles the one kernel source once for each instruction set and element type."""
 
+import os
+import shutil
+import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CompileError, LinkError
+from setuptools.errors import CompileError, LinkError, PlatformError
 
 KERNELS = Path("cyops/_kernels")
 GENERATED = Path("build/generated")
@@ -47,6 +51,17 @@ COMPILE_FLAGS = [
     "-DCYTHON_INLINE=inline __attribute__((always_inline))",  # keeps tiles in registers
 ]
 
+IS_WINDOWS = sys.platform == "win32"
+LINK_FLAGS = ["-static", "-pthread"] if IS_WINDOWS else []  # so that no DLL of GCC's is needed
+if IS_WINDOWS:
+    # Python's header defines MS_WIN64 only for MSVC, and GCC does not align the stack for AVX here.
+    COMPILE_FLAGS += ["-DMS_WIN64", "-Wa,-muse-unaligned-vector-move"]
+NEEDS_GCC = (
+    "On Windows, cyops needs a 64-bit x86 Python and MinGW-w64's GCC; MSVC cannot build it. "
+    "Install MSYS2 (https://www.msys2.org), run `pacman -S mingw-w64-ucrt-x86_64-gcc` in it, and "
+    "add C:\\msys64\\ucrt64\\bin to the end of PATH."
+)
+
 DIRECTIVES = {
     "language_level": 3,
     "boundscheck": False,
@@ -76,11 +91,20 @@ def extension(name: str, code: Path, flags: list[str]) -> Extension:
         depends=[str(code), *HEADERS],
         libraries=["m"],
         extra_compile_args=COMPILE_FLAGS + flags,
+        extra_link_args=[*LINK_FLAGS],
     )
 
 
 class BuildKernels(build_ext):
     """Builds the variants that suit the compiler's target, with OpenMP if it has that."""
+
+    def run(self) -> None:
+        if IS_WINDOWS:
+            has_gcc = "CC" in os.environ or shutil.which("gcc")
+            if not has_gcc or sysconfig.get_platform() != "win-amd64":
+                raise PlatformError(NEEDS_GCC)
+            self.compiler = "mingw32"
+        super().run()
 
     def can_build(self, program: str, flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:

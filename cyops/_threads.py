@@ -117,4 +117,5 @@ def get_num_threads() -> int:
 
 
 # A forked child would wait for ever on libgomp workers that were not copied into it.
-os.register_at_fork(before=host.stop_workers)
+if sys.platform != "win32":
+    os.register_at_fork(before=host.stop_workers)

@@ -40,7 +40,8 @@ def random_weights(spec: LayerSpec, rng: Any) -> dict[str, Array]:
     bound = spec.fan_in**-0.5
     values = generator.uniform(-bound, bound, count)  # all at once, so that too many fail at once
     shapes = spec.weight_shapes()
-    parts = np.split(values, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1])
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=np.int64)
+    parts = np.split(values, ends[:-1])
     return {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
 

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
@@ -29,6 +30,8 @@ def regular_file(path: str) -> os.stat_result:
 
 def _inherit(descriptor: int, old: os.stat_result) -> None:
     """The old file's group, mode and owner, as far as this process may give them."""
+    if sys.platform == "win32":  # where a file takes its folder's permissions
+        return
     with suppress(OSError):
         os.fchown(descriptor, -1, old.st_gid)
     os.fchmod(descriptor, stat.S_IMODE(old.st_mode))

@@ -56,3 +56,16 @@ static int cpu_has(unsigned in_ebx, unsigned in_ecx, unsigned registers) {
 #define omp_get_num_procs() 1
 #define omp_get_num_threads() 1
 #endif
+
+#if defined(_OPENMP) && defined(_WIN32)
+#include <pthread.h>
+#include <windows.h>
+
+/* When a thread ends, MinGW may free its thread-local variables before libgomp's destructor reads
+   them to stop the workers (GCC bug 80816). So the destructors run from here, before all else. */
+static void NTAPI run_destructors(void *module, DWORD reason, void *reserved) {
+    if (reason == DLL_THREAD_DETACH) _pthread_cleanup_dest(pthread_self());
+}
+__attribute__((used, section(".CRT$XLB")))
+static const PIMAGE_TLS_CALLBACK FIRST_CALLBACK = run_destructors;
+#endif

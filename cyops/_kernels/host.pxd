@@ -2,7 +2,7 @@
 
 cimport cython
 
-from cyops._kernels.base.system cimport atomic_llong, pthread_cond_t, pthread_mutex_t
+from cyops._kernels.base.system cimport Lock, atomic_llong
 
 ctypedef void (*Task)(void* job, Py_ssize_t index, int thread) noexcept nogil
 ctypedef void (*TeamWork)(void* job, int thread, int threads) noexcept nogil
@@ -16,8 +16,7 @@ cdef struct Barrier:
     atomic_llong sleepers
     atomic_llong shares_a_core  # the last sleeper and its waker did, so spinning is in vain
     int sleepers_core
-    pthread_mutex_t lock
-    pthread_cond_t woken
+    Lock lock
     char own_cache_lines[120]
 
 cdef struct Allocation:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import AWKWARD, assert_same_on_any_threads, run_python
-from support.memory import measures_memory
+from support.memory import measures_growth
 from support.ngrams import SMALL, arpa_text, load, random_ngrams, twin_score
 from support.paths import every_path, normalised
 
@@ -308,7 +308,7 @@ def test_tokens_that_do_not_suit_the_model(lm, tokens, message):
         CTCDecoder(LETTERS, lm=lm)
 
 
-@measures_memory
+@measures_growth
 def test_a_streams_memory_grows_only_with_its_text():
     run_python("""
         import numpy as np, cyops

@@ -17,7 +17,7 @@ from support.ngrams import SMALL, arpa_text, load, random_ngrams, twin_score
 from cyops import CTCDecoder, NGramModel
 
 WORDS = [f"w{i}" for i in range(12)]
-KENLM = json.loads(Path(__file__).with_name("kenlm_scores.json").read_text())
+KENLM = json.loads(Path(__file__).with_name("kenlm_scores.json").read_text("utf-8"))
 TURTLE = Path("/usr/share/pocketsphinx/test/data/turtle.lm.bin")
 ENGLISH = TESTS.parent / "build/speech/en-us.arpa"
 SMALL_SCORES = {  # worked out from the file
@@ -46,6 +46,13 @@ def test_backing_off(tmp_path, order, pruned):
     for a, b in zip(corpus[:20], corpus[20:], strict=False):
         for words in (a, a + b, [*a, "other", *b]):
             assert model.score(words) == pytest.approx(twin_score(ngrams, words), abs=1e-5)
+
+
+@pytest.mark.parametrize(("suffix", "opener"), [("", open), (".gz", gzip.open)])
+def test_a_path_outside_ascii(tmp_path, suffix, opener):
+    with opener(path := tmp_path / f"言語 модель.arpa{suffix}", "wt", encoding="utf-8") as file:
+        file.write(arpa_text(random_ngrams(WORDS, 5)[0]))
+    assert_scores(NGramModel(path), KENLM["random"], 1e-6)
 
 
 def test_kenlms_scores_of_a_random_5_gram_model(tmp_path):

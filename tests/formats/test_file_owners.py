@@ -8,7 +8,9 @@ from support import run_python
 
 import cyops
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+pytestmark = pytest.mark.skipif(
+    os.name != "posix" or os.geteuid() != 0, reason="only root can give a file away"
+)
 
 
 @pytest.fixture

@@ -95,24 +95,40 @@ def test_permissions_and_links_behave_as_with_open(tmp_path, path):
     assert link.is_symlink()
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
     assert_same_layer(cyops.load(path), old_layer("rnn"))
+
+
+def test_a_read_only_file_is_not_replaced(path):
     path.chmod(0o440)
-    if not os.access(path, os.W_OK):  # root may write regardless
+    try:
+        path.open("ab").close()
+    except PermissionError:
         with pytest.raises(PermissionError):
             old_layer("gru").save(path)
+    else:
+        pytest.skip("root may write regardless")
 
 
-@posix
+def test_a_path_outside_ascii(tmp_path):
+    (folder := tmp_path / "модели 模型 🎤").mkdir()
+    for name, form in (("gru", str), ("rnn", os.fsencode)):
+        old_layer(name).save(form(folder / "größe.npz"))
+        assert_same_layer(cyops.load(form(folder / "größe.npz")), old_layer(name))
+    assert os.listdir(folder) == ["größe.npz"]
+
+
 def test_paths_that_are_no_file(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
+    pipes = ["pipe"] if os.name == "posix" else []
+    for name in pipes:
+        os.mkfifo(tmp_path / name)
     for call in (cyops.load, old_layer("rnn").save):
-        for name in ("pipe", "."):
+        for name in (*pipes, "."):
             with pytest.raises(ValueError, match="path must be a regular file"):
                 call(tmp_path / name)
-        with pytest.raises(FileNotFoundError, match=r"absent/layer\.npz"):
+        with pytest.raises(FileNotFoundError, match=r"absent[/\\]+layer\.npz"):
             call(tmp_path / "absent" / "layer.npz")
         with pytest.raises(TypeError, match="path must be a file's name, got BytesIO"):
             call(io.BytesIO())
-    assert os.listdir(tmp_path) == ["pipe"]
+    assert os.listdir(tmp_path) == pipes
 
 
 @posix

@@ -10,7 +10,7 @@ from cyops._kernels import host
 from cyops._lod import Layout, layout_of
 
 pytestmark = pytest.mark.kernels
-LENGTHS = np.array([3000, 0, 1711, 2, 2999])
+LENGTHS = np.int64([3000, 0, 1711, 2, 2999])
 
 
 def layouts():
@@ -19,7 +19,7 @@ def layouts():
     yield layout_of((LENGTHS.sum(), 1), LENGTHS), LENGTHS.sum()
     yield layout_of((steps, batch, 1), LENGTHS), steps * batch
     yield layout_of((batch, steps, 1), LENGTHS, True), steps * batch
-    active = (np.arange(steps)[:, None] < LENGTHS).sum(axis=1)
+    active = (np.arange(steps)[:, None] < LENGTHS).sum(axis=1, dtype=np.int64)
     ranks = np.argsort(np.argsort(-LENGTHS))
     yield Layout(LENGTHS, ranks, 0, False, active.cumsum() - active), LENGTHS.sum()
 

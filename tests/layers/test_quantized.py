@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import AWKWARD, assert_same_bits, assert_same_on_any_threads, leaves, run_python
-from support.memory import measures_memory
+from support.memory import measures_growth
 from support.models import (
     CONFIGS,
     assert_same_in_chunks_and_frames,
@@ -325,7 +325,7 @@ def test_vjp_says_to_train_the_float_layer(kind, dtype):
         kind(2, 3).quantize(dtype).vjp(np.ones((1, 2)))
 
 
-@measures_memory
+@measures_growth
 def test_no_float_copy_stays_in_memory():
     code = """
         import numpy as np, cyops

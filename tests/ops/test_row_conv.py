@@ -1,5 +1,6 @@
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 import pytest
@@ -191,7 +192,11 @@ def before_a_closed_page(array):
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
     end = ctypes.c_void_p(memory.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(end, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    page = ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":  # where 1 is PAGE_NOACCESS
+        assert ctypes.windll.kernel32.VirtualProtect(end, page, 1, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert ctypes.CDLL(None).mprotect(end, page, 0) == 0
     copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy

@@ -19,23 +19,30 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @every_page
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+    code = "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
     for package in OPTIONAL & set(re.findall(r"^(?:import|from) (\w+)", code, re.M)):
         pytest.importorskip(package)
-    (tmp_path / "page.py").write_text(code)
+    (tmp_path / "page.py").write_text(code, "utf-8")
     with threads(cyops.get_num_threads()):
         runpy.run_path("page.py", run_name="__main__")
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8").lower(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+
 @every_page
 def test_links_resolve(page):
-    prose = re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text())
-    for target in re.findall(r"\]\((?!http|#)([^)#\s]+)[^)]*\)", prose):
-        assert (page.parent / target).exists(), target
+    prose = re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text("utf-8"))
+    for name, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
 def test_the_manual_names_everything_public():
-    manual = "".join(page.read_text() for page in PAGES)
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
     code = " ".join(re.findall(r"(?s)```.*?```|`.*?`", manual))
     assert set(cyops.__all__) - set(re.findall(r"\w+", code)) == set()
 

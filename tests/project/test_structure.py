@@ -13,11 +13,11 @@ from cyops._kernels import FLOAT32, beam_search, host
 
 PACKAGE = TESTS.parent / "cyops"
 KERNELS = PACKAGE / "_kernels"
-INDICES = {path.parent.name: path.read_text() for path in KERNELS.glob("*/index.pyx")}
+INDICES = {path.parent.name: path.read_text("utf-8") for path in KERNELS.glob("*/index.pyx")}
 
 
 def code_of(folder):
-    text = "".join(path.read_text() for path in (KERNELS / folder).glob("*.p[yx][xd]"))
+    text = "".join(path.read_text("utf-8") for path in (KERNELS / folder).glob("*.p[yx][xd]"))
     return re.sub(r'(?s)""".*?"""|#[^\n]*', "", text)
 
 
@@ -50,17 +50,17 @@ def test_a_kernel_folder_uses_only_what_it_is_offered(user):
 )
 def test_imports_point_down(folder, forbidden):
     for path in (PACKAGE / folder).glob("*.py"):
-        assert not re.findall(rf"from \.\.({forbidden})\b", path.read_text()), path
+        assert not re.findall(rf"from \.\.({forbidden})\b", path.read_text("utf-8")), path
 
 
 def test_pytorchs_private_names_are_in_one_file():
     """Any other private attribute must be one that cyops itself defines, or a named tuple's."""
-    source = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
+    source = "".join(path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))
     own = set(re.findall(r"(?:def |self\.|^ +(?=\w+(?: =|:) ))(_\w+)", source, re.M))
     own |= {"_asdict", "_fields", "_make", "_replace"}
     users = set()
     for path in (PACKAGE / "torch").glob("*.py"):
-        if set(re.findall(r"(?<=[\w)\]]\.)_[A-Za-z]\w*", path.read_text())) - own:
+        if set(re.findall(r"(?<=[\w)\]]\.)_[A-Za-z]\w*", path.read_text("utf-8"))) - own:
             users.add(path.name)
     assert users == {"_private.py"}
 
@@ -70,7 +70,7 @@ def test_pytorchs_private_names_are_in_one_file():
     [("kernels.pyi", FLOAT32), ("host.pyi", host), ("beam_search.pyi", beam_search)],
 )
 def test_the_stubs_have_the_real_signatures(stub, module):
-    body = ast.parse((Path(cyops.__file__).parent / "_kernels" / stub).read_text()).body
+    body = ast.parse((Path(cyops.__file__).parent / "_kernels" / stub).read_text("utf-8")).body
     body += [item for node in body if getattr(node, "name", "") == "Kernels" for item in node.body]
     declared = {
         node.name: [a.arg for a in node.args.args if a.arg != "self"]
@@ -91,4 +91,4 @@ def test_the_stubs_have_the_real_signatures(stub, module):
 
 def test_tests_import_no_tests():
     for path in TESTS.rglob("*.py"):
-        assert not re.findall(r"(?:import|from) test_\w+", path.read_text()), path
+        assert not re.findall(r"(?:import|from) test_\w+", path.read_text("utf-8")), path

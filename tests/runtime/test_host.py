@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+import multiprocessing
 import os
 import platform
 import shutil
@@ -21,17 +22,23 @@ from cyops._threads import cpu_quota
 
 needs_openmp = pytest.mark.skipif(not host.OPENMP, reason="built without OpenMP")
 needs_linux = pytest.mark.skipif(platform.system() != "Linux", reason="uses Linux's interfaces")
+needs_shared_openmp = pytest.mark.skipif(
+    not host.OPENMP or sys.platform == "win32", reason="needs an OpenMP library that others can see"
+)
 PRINT_THREADS = "import cyops; print(cyops.get_num_threads())"
 
 
-def test_children_forked_after_a_threaded_call_work():
-    run_python("""
+@pytest.mark.parametrize(
+    "method", sorted({"fork", "spawn"} & {*multiprocessing.get_all_start_methods()})
+)
+def test_children_started_after_a_threaded_call_work(method):
+    run_python(f"""
         import multiprocessing, cyops
         from support import workload
         from support import assert_same_bits
         cyops.set_num_threads(3)
         want = workload.run_all()
-        with multiprocessing.get_context("fork").Pool(2) as pool:
+        with multiprocessing.get_context("{method}").Pool(2) as pool:
             for got in pool.map(workload.run_all, range(3)):
                 assert_same_bits(got, want)
         assert_same_bits(workload.run_all(), want)
@@ -43,6 +50,24 @@ def test_python_threads_share_a_layer():
     with threads(2), ThreadPoolExecutor(6) as pool:
         for got in pool.map(workload.run_all, range(12)):
             assert_same_bits(got, want)
+
+
+def test_threads_may_end_after_leading_a_team():
+    code = """
+        import faulthandler, threading, numpy as np, cyops
+        faulthandler.enable()  # Windows would let a fault in an ending thread pass unseen
+        cyops.set_num_threads(2)
+        layer, x = cyops.LSTM(64, 128, bidirectional=True), np.ones((40, 8, 64), np.float32)
+        results = []
+        for _ in range(30):
+            group = [threading.Thread(target=lambda: results.append(layer(x)[0])) for _ in range(6)]
+            for thread in group:
+                thread.start()
+            for thread in group:
+                thread.join()
+        assert len(results) == 180 and (np.array(results) == layer(x)[0]).all()
+    """
+    assert "fatal exception" not in run_python(code).stderr
 
 
 def test_a_call_sees_old_or_new_weights_never_a_mixture(rng):
@@ -91,7 +116,7 @@ def test_bad_thread_counts(n, error):
     assert cyops.get_num_threads() == before
 
 
-@needs_openmp
+@needs_shared_openmp
 def test_threadpoolctl_limits_apply():
     with threads(1000):
         for limit in (1, host.openmp_limit() + 1, host.openmp_limit()):
@@ -101,7 +126,7 @@ def test_threadpoolctl_limits_apply():
         assert cyops.get_num_threads() == 1000
 
 
-@needs_openmp
+@needs_shared_openmp
 def test_the_later_of_a_limit_and_set_num_threads_wins():
     code = """
         import cyops, threadpoolctl
@@ -117,7 +142,7 @@ def test_the_later_of_a_limit_and_set_num_threads_wins():
     run_python(code, OMP_NUM_THREADS="8")
 
 
-@needs_openmp
+@needs_shared_openmp
 def test_a_limit_that_is_set_again_after_set_num_threads_applies():
     code = """
         import cyops
@@ -138,7 +163,7 @@ def test_a_limit_that_is_set_again_after_set_num_threads_applies():
     run_python(code, OMP_NUM_THREADS="8")
 
 
-@needs_openmp
+@needs_shared_openmp
 def test_a_limit_set_through_openmp_is_overruled_until_it_is_lifted():
     code = """
         import ctypes, cyops
@@ -186,10 +211,13 @@ def test_idle_workers_spin_briefly_unless_told_otherwise(setting, spins):
     assert f"GOMP_SPINCOUNT = '{spins}'" in shown
 
 
+@pytest.mark.parametrize("setting", ["1", "1,4"])
+def test_the_default_respects_omp_num_threads(setting):
+    assert run_python(PRINT_THREADS, OMP_NUM_THREADS=setting).stdout == "1\n"
+
+
 @needs_linux
-def test_the_default_respects_affinity_and_omp_num_threads():
-    assert run_python(PRINT_THREADS, OMP_NUM_THREADS="1").stdout == "1\n"
-    assert run_python(PRINT_THREADS, OMP_NUM_THREADS="1,4").stdout == "1\n"
+def test_the_default_respects_affinity():
     pinned = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); "
     assert run_python(pinned + PRINT_THREADS, OMP_NUM_THREADS=None).stdout == "1\n"
     want = max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota()))) if host.OPENMP else 1
@@ -224,6 +252,7 @@ POD = "system.slice/pod1.slice:cri-containerd:d24f"
         ("", {"cpu.max": "200000 100000"}, 2),
     ],
 )
+@needs_linux
 def test_container_quotas(tmp_path, membership, files, cpus):
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -256,11 +285,13 @@ def test_numpy_still_sees_subnormals(count):
     assert np.float32(1e-30) * np.float32(1e-10) * np.float32(1e20) > 0
 
 
-@needs_linux
 @pytest.mark.kernels
 def test_the_callers_rounding_mode_is_neither_used_nor_changed():
-    libm = ctypes.CDLL(ctypes.util.find_library("m") or "libm.so.6")
-    upward = 0x800 if platform.machine() == "x86_64" else 0x400000
+    if sys.platform == "win32":
+        libm, upward = ctypes.CDLL("ucrtbase"), 0x200
+    else:
+        libm = ctypes.CDLL(ctypes.util.find_library("m") or "libm.so.6")
+        upward = 0x800 if platform.machine() == "x86_64" else 0x400000
     want = workload.run_all()
     assert libm.fesetround(upward) == 0
     try:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 from support import run_python
 from support.calls import both_passes, every_call, make_call
-from support.memory import measures_memory
+from support.memory import measures_growth, measures_memory
 
 import cyops
 
@@ -31,7 +31,7 @@ def test_calls_and_refusals_keep_no_objects(name):
     assert later_references == references
 
 
-@measures_memory
+@measures_growth
 @pytest.mark.parametrize(
     ("measure", "mebibytes"),
     [

@@ -1,5 +1,6 @@
 """Measures of the process's memory, which see the kernels' own allocations too."""
 
+import ctypes
 import gc
 import mmap
 import os
@@ -13,13 +14,22 @@ import cyops
 from support.calls import CALLS, both_passes, make_call
 
 MAP_NORESERVE = 0x4000
+UNDER_ASAN = "asan" in os.environ.get("LD_PRELOAD", "")
+measures_growth = pytest.mark.skipif(
+    sys.platform not in ("linux", "win32") or UNDER_ASAN,
+    reason="reads the system's counters, and ASan holds freed memory back",
+)
 measures_memory = pytest.mark.skipif(
-    sys.platform != "linux" or "asan" in os.environ.get("LD_PRELOAD", ""),
-    reason="reads Linux's counters, and ASan holds freed memory back",
+    sys.platform != "linux" or UNDER_ASAN,
+    reason="restarts Linux's peak or limits its address space, and ASan holds freed memory back",
 )
 
 
 def resident_mebibytes():
+    if sys.platform == "win32":
+        counters, own_process = (ctypes.c_size_t * 9)(), ctypes.c_void_p(-1)
+        assert ctypes.windll.psapi.GetProcessMemoryInfo(own_process, counters, 72)
+        return counters[2] / 2**20  # WorkingSetSize
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
 
 

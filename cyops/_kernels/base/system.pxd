@@ -1,4 +1,4 @@
-# system.h, C's atomics and POSIX's locks, as Cython sees them.
+# system.h and C's atomics, as Cython sees them.
 
 from libc.stdint cimport uint64_t
 
@@ -14,21 +14,17 @@ cdef extern from "base/system.h" nogil:
     int current_core()
     void* allocate_large(size_t size)
 
+    ctypedef struct Lock:
+        pass
+    void lock_init(Lock* lock)
+    void lock_acquire(Lock* lock)
+    void lock_release(Lock* lock)
+    void lock_sleep(Lock* lock)  # releases it meanwhile, and may wake for no reason
+    void lock_wake_all(Lock* lock)
+
 cdef extern from "<stdatomic.h>" nogil:
     ctypedef long long atomic_llong
     long long atomic_load(atomic_llong* counter)
     long long atomic_fetch_add(atomic_llong* counter, long long amount)
     long long atomic_exchange(atomic_llong* counter, long long value)
     void atomic_store(atomic_llong* counter, long long value)
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_mutex_t:
-        pass
-    ctypedef struct pthread_cond_t:
-        pass
-    int pthread_mutex_init(pthread_mutex_t* lock, void* attributes)
-    int pthread_mutex_lock(pthread_mutex_t* lock)
-    int pthread_mutex_unlock(pthread_mutex_t* lock)
-    int pthread_cond_init(pthread_cond_t* condition, void* attributes)
-    int pthread_cond_wait(pthread_cond_t* condition, pthread_mutex_t* lock)
-    int pthread_cond_broadcast(pthread_cond_t* condition)

@@ -10,8 +10,7 @@ cdef void open_barrier(Barrier* barrier) noexcept nogil:
     atomic_store(&barrier.arrivals, 0)
     atomic_store(&barrier.sleepers, 0)
     atomic_store(&barrier.shares_a_core, False)
-    pthread_mutex_init(&barrier.lock, NULL)
-    pthread_cond_init(&barrier.woken, NULL)
+    lock_init(&barrier.lock)
 
 
 cdef void keep_waiting(Barrier* barrier, long long complete) noexcept nogil:
@@ -25,20 +24,20 @@ cdef void keep_waiting(Barrier* barrier, long long complete) noexcept nogil:
     if atomic_load(&barrier.arrivals) >= complete:
         return
     cdef double used = cpu_seconds()
-    pthread_mutex_lock(&barrier.lock)
+    lock_acquire(&barrier.lock)
     barrier.sleepers_core = current_core()
     atomic_fetch_add(&barrier.sleepers, 1)
     while atomic_load(&barrier.arrivals) < complete:
-        pthread_cond_wait(&barrier.woken, &barrier.lock)
+        lock_sleep(&barrier.lock)
     atomic_fetch_add(&barrier.sleepers, -1)
-    pthread_mutex_unlock(&barrier.lock)
+    lock_release(&barrier.lock)
     this_thread.waited += cpu_seconds() - used
 
 
 cdef void wake_sleepers(Barrier* barrier) noexcept nogil:
     cdef double used = cpu_seconds()
-    pthread_mutex_lock(&barrier.lock)
+    lock_acquire(&barrier.lock)
     atomic_store(&barrier.shares_a_core, 0 <= barrier.sleepers_core == current_core())
-    pthread_mutex_unlock(&barrier.lock)
-    pthread_cond_broadcast(&barrier.woken)
+    lock_release(&barrier.lock)
+    lock_wake_all(&barrier.lock)
     this_thread.waited += cpu_seconds() - used
