@@ -123,7 +123,8 @@ class Mamba(Leaf):
                 f"hidden_states must have shape (batch, steps, {self.d_model}), "
                 f"got {tuple(x.shape)}"
             )
-        for state, width in zip(cache or (), (self.d_conv, self.d_state), strict=False):
+        widths = (self.d_conv, self.d_state)
+        for state, width in zip(cache, widths, strict=True) if cache else ():
             shape = (x.shape[0], self.d_inner, width)
             got = tuple(state.shape) if isinstance(state, Tensor) else type(state).__name__
             if got != shape:

@@ -82,7 +82,8 @@ _SELECTIVE = _Scan("selective_scan", "delta_softplus")
 
 
 def _given(required: dict[str, Any], optional: dict[str, Any]) -> dict[str, Tensor]:
-    tensors = required | {name: value for name, value in optional.items() if value is not None}
+    given = {name: value for name, value in optional.items() if value is not None}
+    tensors = {**required, **given}  # PyTorch 2.7 cannot compile `|` on dicts
     for name, value in tensors.items():
         if not isinstance(value, Tensor) or not value.is_floating_point():
             got = value.dtype if isinstance(value, Tensor) else type(value).__name__
@@ -116,7 +117,7 @@ def _with_state(tensors: dict[str, Tensor], shapes: dict[str, Any]) -> dict[str,
             raise ValueError(f"{name} must have shape {meaning} = {shape}, got {tuple(x.shape)}")
     if "state" in tensors:
         return tensors
-    return tensors | {"state": next(iter(tensors.values())).new_zeros(shapes["state"][0])}
+    return {**tensors, "state": next(iter(tensors.values())).new_zeros(shapes["state"][0])}
 
 
 def linear_scan(
@@ -159,7 +160,7 @@ def selective_scan(
 ) -> tuple[Tensor, Tensor]:
     """`cyops.selective_scan` on tensors, differentiable in them all."""
     optional = {"D": D, "z": z, "delta_bias": delta_bias, "state": state}
-    options = optional | {"delta_softplus": delta_softplus, "batch_first": batch_first}
+    options = {**optional, "delta_softplus": delta_softplus, "batch_first": batch_first}
     node = fx_node(selective_scan, (u, lod, delta, A, B, C), options)
     if node is not None:
         return node
@@ -213,7 +214,8 @@ def selective_scan_fn(
         raise ValueError(f"u must have shape (batch, channels, steps), got {tuple(u.shape)}")
     shapes = scan.selective_shapes((u.shape[1],), tuple(A.shape), u.shape[0])
     B, C = [_in_groups(name, tensors.pop(name), u, A.shape[1]) for name in ("B", "C")]
-    _with_state(tensors, shapes | dict.fromkeys(["u", "delta", "z"], (tuple(u.shape), "u.shape")))
+    shapes["u"] = shapes["delta"] = shapes["z"] = tuple(u.shape), "u.shape"
+    _with_state(tensors, shapes)
 
     groups = math.lcm(int(B.shape[0]), int(C.shape[0]))
     parts: dict[str, Any] = {  # by group

@@ -20,6 +20,8 @@ from support.onnx_models import (
 import cyops
 
 FLOAT = onnx.TensorProto.FLOAT
+# An older evaluator refuses negative pads.
+PADS = [0, 0, 1, 0, 0, -1] if np.lib.NumpyVersion(onnx.__version__) >= "1.24.0" else [0] * 6
 
 
 class RandomGraph:
@@ -110,9 +112,7 @@ class RandomGraph:
             lambda: self.add("Gather", part(), self.rng.permutation(b), axis=1),
             lambda: self.add("ReduceSum", part((a, b, c)), [0], keepdims=1) if a == 1 else part(),
             lambda: self.add("Tile", part((a, 1, c)), [1, b, 1]),
-            lambda: self.add(
-                "Pad", part(), [0, 0, 1, 0, 0, -1], self.pick(np.float32(0), np.float32(1))
-            ),
+            lambda: self.add("Pad", part(), PADS, self.pick(np.float32(0), np.float32(1))),
             lambda: self.add("Where", condition(), part(), part()),
         ]
         if not is_weight:

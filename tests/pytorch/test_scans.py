@@ -186,6 +186,13 @@ def test_mamba_ssms_function(B, C):
     assert_match(*[(r, torch.autograd.grad(wavy_loss(r), inputs)) for r in (got, want)])
 
 
+def test_mamba_ssms_function_compiles():
+    torch.compiler.reset()
+    u, A, B = torch.randn(2, 6, 5), -torch.ones(6, 3), torch.randn(2, 2, 3, 5)
+    compiled = torch.compile(selective_scan_fn, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(u, u, A, B, B, z=u), selective_scan_fn(u, u, A, B, B, z=u))
+
+
 def test_mamba_ssms_function_keeps_the_dtype_of_u_and_checks_shapes():
     u, A, B = torch.ones(2, 6, 5, dtype=torch.float16), -torch.ones(6, 3), torch.ones(2, 3, 5)
     assert selective_scan_fn(u, u, A, B, B).dtype == torch.float16
