@@ -1,10 +1,12 @@
 import itertools
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
 from support import assert_all_close, assert_same_bits, leaves
+from support.interrupts import traced
 from support.models import (
     assert_same_in_chunks_and_frames,
     both_passes,
@@ -137,14 +139,9 @@ def test_an_interrupt_at_any_moment_advances_every_layer_or_none():
                 raise KeyboardInterrupt
             return interrupt
 
-        sys.settrace(interrupt)
-        try:
-            layer.step(x, state)
+        with suppress(KeyboardInterrupt):
+            traced(partial(layer.step, x, state), interrupt)
             break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
         outcomes.add(moved := bool(np.any(state)))
         assert_same_bits(state, advanced if moved else layer.zero_state(2))
     assert outcomes == {False, True}

@@ -22,7 +22,8 @@ def test_calls_and_refusals_keep_no_objects(name):
             with suppress(ValueError):
                 both_passes(call, [9])
         gc.collect()
-        sys._clear_type_cache()  # it holds up to 4,096 of the names that NumPy looks up
+        # The type cache holds up to 4,096 of the names that NumPy looks up.
+        (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
         return sys.getallocatedblocks(), [sys.getrefcount(item) for item in (lod, *call.arrays)]
 
     blocks, references = counts()

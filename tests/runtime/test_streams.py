@@ -2,13 +2,12 @@
 
 import copy
 import pickle
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support import assert_same_bits
-from support.interrupts import interrupted
+from support.interrupts import interrupted, traced
 from support.pickles import stored_pickle
 
 import cyops
@@ -85,12 +84,7 @@ def test_a_call_from_within_a_call_is_refused(make):
                 stream.flush()
             refusals.append(refusal)
 
-    before = sys.gettrace()
-    sys.settrace(handler)
-    try:
-        got = stream.push(X)
-    finally:
-        sys.settrace(before)
+    got = traced(lambda: stream.push(X), handler)
     assert refusals
     assert_same_bits(got, make().push(X))
 

@@ -1,7 +1,20 @@
 """Ctrl-C at a chosen line."""
 
+import gc
 import itertools
 import sys
+
+
+def traced(call, trace):
+    """The collector is paused, as its callbacks would be traced too, and swallow an interrupt."""
+    before = sys.gettrace()
+    gc.disable()
+    sys.settrace(trace)
+    try:
+        return call()
+    finally:
+        sys.settrace(before)
+        gc.enable()
 
 
 def interrupted(call, line, file):
@@ -13,11 +26,7 @@ def interrupted(call, line, file):
             raise KeyboardInterrupt
         return trace if frame.f_code.co_filename.endswith(file) else None
 
-    before = sys.gettrace()
-    sys.settrace(trace)
     try:
-        return call()
+        return traced(call, trace)
     except KeyboardInterrupt:
         return None
-    finally:
-        sys.settrace(before)
