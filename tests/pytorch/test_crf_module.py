@@ -8,8 +8,7 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
-from support.torch_models import assert_match, both_dtypes, wavy_loss
-from torch.fx.experimental.proxy_tensor import make_fx
+from support.torch_models import TRACERS, assert_match, both_dtypes, wavy_loss
 from torch.utils.flop_counter import FlopCounterMode
 
 import cyops
@@ -118,16 +117,6 @@ class Model(torch.nn.Module):
 
     def forward(self, emissions, tags, mask):
         return self.crf(emissions, tags, mask, reduction="token_mean")
-
-
-TRACERS = {
-    "trace": torch.jit.trace,
-    "export": lambda model, inputs: torch.export.export(model, inputs, strict=False).module(),
-    "strict": lambda model, inputs: torch.export.export(model, inputs, strict=True).module(),
-    "make_fx": lambda model, inputs: make_fx(model)(*inputs),
-    "symbolic_trace": lambda model, _: torch.fx.symbolic_trace(model),
-    "compile": lambda model, _: torch.compile(model, fullgraph=True, backend="aot_eager"),
-}
 
 
 @pytest.mark.parametrize("how", TRACERS)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from support.torch_models import (
     LENGTHS,
+    TRACERS,
     assert_match,
     both_dtypes,
     both_passes,
@@ -20,7 +21,6 @@ from support.torch_models import (
     tensors,
     wavy_loss,
 )
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
 from torch.utils.flop_counter import FlopCounterMode
@@ -179,16 +179,6 @@ class Model(torch.nn.Module):
 
     def forward(self, x, lengths):
         return tuple(tensors(self.inner(x, lengths=lengths)))
-
-
-TRACERS = {
-    "trace": torch.jit.trace,
-    "export": lambda model, inputs: torch.export.export(model, inputs, strict=False).module(),
-    "strict": lambda model, inputs: torch.export.export(model, inputs, strict=True).module(),
-    "make_fx": lambda model, inputs: make_fx(model)(*inputs),
-    "symbolic_trace": lambda model, _: torch.fx.symbolic_trace(model),
-    "compile": lambda model, _: torch.compile(model, fullgraph=True, backend="aot_eager"),
-}
 
 
 @pytest.mark.parametrize("how", TRACERS)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 import cyops.torch
@@ -24,6 +25,14 @@ LENGTHS = [2, 6, 1, 6, 3]
 every_module = pytest.mark.parametrize("name", CONFIGS)
 every_form = pytest.mark.parametrize("form", FORMS)
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+TRACERS = {
+    "trace": torch.jit.trace,
+    "export": lambda model, inputs: torch.export.export(model, inputs, strict=False).module(),
+    "strict": lambda model, inputs: torch.export.export(model, inputs, strict=True).module(),
+    "make_fx": lambda model, inputs: make_fx(model)(*inputs),
+    "symbolic_trace": lambda model, _: torch.fx.symbolic_trace(model),
+    "compile": lambda model, _: torch.compile(model, fullgraph=True, backend="aot_eager"),
+}
 
 
 def modules(name, inputs=5, units=19, dtype=torch.float64, **options):
