@@ -30,7 +30,9 @@ def resident_mebibytes():
         counters, own_process = (ctypes.c_size_t * 9)(), ctypes.c_void_p(-1)
         assert ctypes.windll.psapi.GetProcessMemoryInfo(own_process, counters, 72)
         return counters[2] / 2**20  # WorkingSetSize
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+    # Linux may drop the pages of files, such as libraries, at any moment.
+    resident, of_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+    return (resident - of_files) * os.sysconf("SC_PAGESIZE") / 2**20
 
 
 def growth(work, warm_up, rounds):
