@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from support import run_python
 from support.torch_models import (
+    GRAPH_MAKERS,
     assert_match,
     both_passes,
     modules,
@@ -82,12 +83,6 @@ def refused(function, *arguments):
 
 
 OLDEST_DYNAMO = torch.__version__ < "2.8"
-GRAPH_MAKERS = {
-    "trace": torch.jit.trace,
-    "export": lambda model, inputs: torch.export.export(model, inputs, strict=False).module(),
-    "strict": lambda model, inputs: torch.export.export(model, inputs, strict=True).module(),
-    "make_fx": lambda model, inputs: make_fx(model)(*inputs),
-}
 
 
 def pytorch_events(function, *inputs):

@@ -25,11 +25,13 @@ LENGTHS = [2, 6, 1, 6, 3]
 every_module = pytest.mark.parametrize("name", CONFIGS)
 every_form = pytest.mark.parametrize("form", FORMS)
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-TRACERS = {
+GRAPH_MAKERS = {
     "trace": torch.jit.trace,
     "export": lambda model, inputs: torch.export.export(model, inputs, strict=False).module(),
     "strict": lambda model, inputs: torch.export.export(model, inputs, strict=True).module(),
     "make_fx": lambda model, inputs: make_fx(model)(*inputs),
+}
+TRACERS = GRAPH_MAKERS | {
     "symbolic_trace": lambda model, _: torch.fx.symbolic_trace(model),
     "compile": lambda model, _: torch.compile(model, fullgraph=True, backend="aot_eager"),
 }
