@@ -155,7 +155,14 @@ def test_same_bits_on_any_threads(lengths, channels, backward):
 
 @measures_memory
 @pytest.mark.parametrize(
-    "sizes", ["[4000], 512, 16", "[4000], 64, 512", "[4] * 2048, 256, 16", "[20000] * 4, 8, 16"]
+    "sizes",
+    [
+        "[4000], 512, 16",
+        "[4000], 64, 512",
+        "[40] * 100, 256, 64",
+        "[4] * 2048, 256, 16",
+        "[20000] * 4, 8, 16",
+    ],
 )
 def test_the_backward_pass_needs_less_memory_than_its_inputs(sizes):
     run_python(f"""
