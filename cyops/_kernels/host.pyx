@@ -3,12 +3,7 @@
 Compiled for the baseline, so it is safe to import first. host.pyi describes what Python may call.
 """
 
-include "base/memory.pyx"
-include "base/results.pyx"
-include "base/lengths.pyx"
-include "base/tensors.pyx"
-include "base/team.pyx"
-include "base/waiting.pyx"
+include "host/index.pyx"
 
 cdef extern from "host.h" nogil:
     bint HAS_AVX2, HAS_AVX512, HAS_VNNI, HAS_DOTPROD, HAS_OPENMP

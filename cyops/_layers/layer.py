@@ -64,7 +64,7 @@ def _check_steppable(name: str, part: Any, dtype: np.dtype, shape: tuple[int, ..
         ) from None
 
 
-class Layer(BaseLayer):
+class RecurrentLayer(BaseLayer):
     """A stack of recurrent cells. The caller holds the state."""
 
     __slots__ = ("_cell_count", "_formulas", "_has_cell_state", "_output_size", "_stack")

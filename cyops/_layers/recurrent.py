@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .._recurrent.spec import make_spec
 from .base import LayerT
-from .layer import Layer
+from .layer import RecurrentLayer
 
 
-class PortableLayer(Layer):
+class PortableLayer(RecurrentLayer):
     """The ways in and out. An importer raises on whatever changes the maths and cannot be honoured.
 
     The layer is float64 if any weight is, and otherwise float32. Importers load on first use, to

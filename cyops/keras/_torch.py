@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._arrays import empty
-from ..torch._operator import is_training
-from ..torch._tensors import view
-from ..torch._tracing import needs_standard_operators
+from ..torch._bridge.operator import is_training
+from ..torch._bridge.tensors import view
+from ..torch._bridge.tracing import needs_standard_operators
 from ._arrays import Loop, refuse_second_derivative
 
 MASKED_OUTPUT = "last"

@@ -2,12 +2,12 @@
 
 from ._classes import _new_module
 from ._convert import convert, quantize, revert
-from ._crf_module import CRF
+from ._crf import CRF
 from ._ctc_module import CTCLoss
-from ._frozen_weight import _FrozenWeight
 from ._mamba import Mamba
-from ._modules import GRU, LSTM, RNN
 from ._ops import ctc_loss, row_conv
+from ._recurrent.frozen_weight import _FrozenWeight
+from ._recurrent.modules import GRU, LSTM, RNN
 from ._scans import linear_scan, selective_scan, selective_scan_fn
 
 __all__ = [

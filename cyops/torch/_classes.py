@@ -6,10 +6,10 @@ from typing import Any, SupportsIndex
 
 import torch
 
+from ._bridge.private import flat_weights
 from ._ctc_module import CTCLoss
-from ._frozen import Frozen
-from ._modules import GRU, LSTM, RNN
-from ._private import flat_weights
+from ._recurrent.frozen import Frozen
+from ._recurrent.modules import GRU, LSTM, RNN
 
 OURS: dict[type, type] = {
     torch.nn.LSTM: LSTM,

@@ -7,10 +7,10 @@ from torch.nn.utils import parametrize
 
 from .._checks import flag, warn
 from .._quantized import INTEGER_DTYPES, dtype_name
+from ._bridge.private import stored_weights
+from ._bridge.tensors import DTYPES, is_dense
 from ._classes import ORIGINALS, OURS, class_for
-from ._frozen import Frozen, freeze, packed_layer, thaw
-from ._private import stored_weights
-from ._tensors import DTYPES, is_dense
+from ._recurrent.frozen import Frozen, freeze, packed_layer, thaw
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

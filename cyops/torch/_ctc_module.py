@@ -14,11 +14,11 @@ from .._kernels import KERNELS
 from .._lod import Indices
 from .._ops.ctc_arguments import warn_of_probabilities
 from .._threads import get_num_threads
-from ._operator import Call, Operator
+from ._bridge.operator import Call, Operator
+from ._bridge.private import ctc_backward, ctc_forward, is_exporting
+from ._bridge.tensors import as_tensor, checked, copy, is_dense, suits_kernels, view
+from ._bridge.tracing import Leaf, needs_standard_operators, run_standard
 from ._ops import CTCOptions
-from ._private import ctc_backward, ctc_forward, is_exporting
-from ._tensors import as_tensor, checked, copy, is_dense, suits_kernels, view
-from ._tracing import Leaf, needs_standard_operators, run_standard
 
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from .._checks import choice, integer
 from .._lod import padded_layout
-from . import _standard
-from ._arguments import given_lengths
+from ._bridge import lengths as _standard
+from ._bridge.tensors import copies
+from ._bridge.tracing import Leaf, needs_standard_operators, run_standard
 from ._ops import row_conv
+from ._recurrent.arguments import given_lengths
 from ._scans import selective_scan
-from ._tensors import copies
-from ._tracing import Leaf, needs_standard_operators, run_standard
 
 Cache = tuple[Tensor, Tensor]  # the last d_conv inputs of the convolution, and the scan's state
 

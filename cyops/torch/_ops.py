@@ -14,10 +14,10 @@ from .._checks import Array, flag, integer
 from .._lod import LoD, LoDLike, ragged_lod
 from .._ops import ctc
 from .._ops import row_conv as convolution
-from . import _standard
-from ._operator import Call, Operator
-from ._tensors import checked, view
-from ._tracing import fx_tracer, needs_standard_operators, refuse_scripting, run_standard
+from ._bridge import lengths as _standard
+from ._bridge.operator import Call, Operator
+from ._bridge.tensors import checked, view
+from ._bridge.tracing import fx_tracer, needs_standard_operators, refuse_scripting, run_standard
 
 
 def fx_node(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:

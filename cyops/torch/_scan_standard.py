@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._standard import padded, sequence_of_rows, step_mask
+from ._bridge.lengths import padded, sequence_of_rows, step_mask
 
 Step = Callable[..., tuple[Tensor, Tensor]]  # from the state and a step's inputs: y and the state
 

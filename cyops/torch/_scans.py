@@ -12,10 +12,10 @@ from .._checks import Array, flag
 from .._lod import LoD, LoDLike, layout_of, ragged_lod
 from .._ops import scan
 from . import _scan_standard
-from ._operator import Call, Operator
+from ._bridge.operator import Call, Operator
+from ._bridge.tensors import DTYPES, as_tensor, copies, is_dense, view
+from ._bridge.tracing import needs_standard_operators, refuse_scripting, run_standard
 from ._ops import fx_node
-from ._tensors import DTYPES, as_tensor, copies, is_dense, view
-from ._tracing import needs_standard_operators, refuse_scripting, run_standard
 
 
 class _Options(NamedTuple):

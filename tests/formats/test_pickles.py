@@ -1,4 +1,4 @@
-"""Pickles name only what is public. Old ones that name private modules still load."""
+"""Pickles name only what is public, so private modules may move."""
 
 import pickle
 import pickletools
@@ -27,14 +27,3 @@ def test_the_first_releases_pickles_hold_the_layers_of_its_files(name):
     got, want = stored_pickle(name), cyops.load(SAVED / f"{name}.npz")
     assert (type(got), got.config) == (type(want), want.config)
     assert_same_bits(got.state_dict(), want.state_dict())
-
-
-def test_pickles_that_name_private_modules_load():
-    found = stored_pickle("private_names")
-    assert found.pop("stream").push([[5.0]]).tolist() == [[3 + 2 * 5]]
-    assert {"load", "row_conv", "LayerGradients"} <= found.keys()
-    for name, value in found.items():
-        if isinstance(value, tuple):
-            assert (type(value), value) == (getattr(cyops, name), tuple(range(len(value))))
-        else:
-            assert value is getattr(cyops, name)

@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.rnn import PackedSequence
 
 from cyops._kernels import FLOAT64
-from cyops.torch._recurrence import RECURRENCE
+from cyops.torch._recurrent.operator import RECURRENCE
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 frames_and_sequences = pytest.mark.parametrize("lengths", [[1, 1], [2, 3]])

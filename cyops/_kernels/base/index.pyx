@@ -1,9 +1,7 @@
 # Vectors, rows, sequences, activations, threads and memory. Nothing here knows an operator.
 #
 # Offers: everything.
-# May use: nothing.
-#
-# The .pyx files that are not included here serve the whole process: host.pyx compiles them, once.
+# May use: host.
 
 cimport cython  # no-cython-lint
 from libc.math cimport INFINITY, M_LOG2E, NAN, sqrt  # no-cython-lint

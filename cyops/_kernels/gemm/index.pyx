@@ -4,7 +4,7 @@
 #     rounded_width, round_row, as_operand, Product, gemm, multiply, TILE_ROWS,
 #     Weights, describe_weights, place_weights, pack_weights, take_transposed, pack_transposed,
 #     place_joined, leave_unpacked, panel_width, with_panel, strips_of, source_rows, all_zero.
-# May use: base.
+# May use: base, host.
 
 include "packed.pyx"
 include "operands.pyx"

@@ -1,7 +1,7 @@
 # The one recurrence: the cells, and a forward and a backward driver that run any of them.
 #
 # Offers: nothing. Python calls it.
-# May use: base, gemm.
+# May use: base, host, gemm.
 
 include "cell.pyx"
 include "elman.pyx"

@@ -1,7 +1,7 @@
 # ARPA language models, and the prefix beam search of CTC outputs.
 #
 # Offers: nothing. Python calls it.
-# May use: base.
+# May use: base, host.
 
 cimport cython  # no-cython-lint
 from libc.math cimport INFINITY, M_LN10, exp, log  # no-cython-lint

@@ -1,7 +1,7 @@
 # The best of a sequence's alignments, in connectionist temporal classification.
 #
 # Only the float64 module is called, whatever the logits: float32 cannot tell long paths apart.
-# A score is the sum of logit - peak along a path. Positions are those of ctc_lattice.pyx.
+# A score is the sum of logit - peak along a path. Positions are those of lattice.pyx.
 #
 # A first pass keeps one row of scores for each span of steps. Going back, the path's position at
 # the end of a span is known, and it moves by at most one a step. So only a window as wide as the

@@ -14,9 +14,18 @@ from .._kernels import host
 from .._lod import Indices, layout_of
 from .._ops.crf import Chains, checked_path
 from . import _crf_standard
-from ._operator import Call, Operator
-from ._tensors import DTYPES, as_tensor, borrow, checked, copies, copy, is_dense, suits_kernels
-from ._tracing import Leaf, needs_standard_operators, run_standard
+from ._bridge.operator import Call, Operator
+from ._bridge.tensors import (
+    DTYPES,
+    as_tensor,
+    borrow,
+    checked,
+    copies,
+    copy,
+    is_dense,
+    suits_kernels,
+)
+from ._bridge.tracing import Leaf, needs_standard_operators, run_standard
 
 _REDUCTIONS = ("none", "sum", "mean", "token_mean")
 _SHARED = ("transitions", "start_transitions", "end_transitions")

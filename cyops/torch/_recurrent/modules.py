@@ -6,8 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._lod import layout_of
-from ._arguments import (
+from ..._lod import layout_of
+from .._bridge.operator import Call, is_training
+from .._bridge.private import stored_weights
+from .._bridge.tensors import checked, copies, suits_kernels
+from .._bridge.tracing import Leaf, needs_standard_operators, run_standard
+from .arguments import (
     checked_data,
     drops_out,
     given_lengths,
@@ -16,13 +20,9 @@ from ._arguments import (
     options_of,
     state_parts,
 )
-from ._frames import run_frame
-from ._masked import run_masked
-from ._operator import Call, is_training
-from ._private import stored_weights
-from ._recurrence import RECURRENCE, Options
-from ._tensors import checked, copies, suits_kernels
-from ._tracing import Leaf, needs_standard_operators, run_standard
+from .frame import run_frame
+from .operator import RECURRENCE, Options
+from .standard import run_masked
 
 _Runner = Callable[[Call], Sequence[Tensor]]
 

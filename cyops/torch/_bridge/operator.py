@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from .._checks import Array
-from ._tensors import as_tensor, copies
-from ._tracing import needs_standard_operators
+from ..._checks import Array
+from .tensors import as_tensor, copies
+from .tracing import needs_standard_operators
 
 _form = attrgetter("shape", "dtype")
 

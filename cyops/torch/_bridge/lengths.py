@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._lod import LoD
-from ._private import has_dispatch_modes, is_exporting
-from ._tensors import as_tensor, constant_lengths
+from ..._lod import LoD
+from .private import has_dispatch_modes, is_exporting
+from .tensors import as_tensor, constant_lengths
 
 _IMPOSSIBLE = -1e30  # a log-probability; -inf would give NaN gradients
 

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import empty
-from .._checks import Array, clean, whole_numbers
-from .._kernels import host
-from .._lod import Layout, layout_of, plain_lengths
-from .._recurrent.kinds import CellWeights
-from .._recurrent.spec import make_spec
-from .._recurrent.stack import Stack, tape_widths
-from ._masked import run_masked
-from ._operator import Call, Operator
-from ._tensors import as_tensor, borrow, borrow_cells, copy, view
+from ..._arrays import empty
+from ..._checks import Array, clean, whole_numbers
+from ..._kernels import host
+from ..._lod import Layout, layout_of, plain_lengths
+from ..._recurrent.kinds import CellWeights
+from ..._recurrent.spec import make_spec
+from ..._recurrent.stack import Stack, tape_widths
+from .._bridge.operator import Call, Operator
+from .._bridge.tensors import as_tensor, borrow, borrow_cells, copy, view
+from .standard import run_masked
 
 
 class Options(NamedTuple):

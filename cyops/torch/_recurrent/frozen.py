@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .._layers import recurrent
-from .._layers.layer import Layer
-from ._arguments import (
+from ..._layers import recurrent
+from ..._layers.layer import RecurrentLayer
+from .._bridge.operator import Call, is_training
+from .._bridge.private import flat_weights, set_weights, stored_weights, take_other_weights
+from .._bridge.tensors import copies, copy
+from .._bridge.tracing import needs_standard_operators
+from .arguments import (
     checked_data,
     drops_out,
     given_lengths,
@@ -17,16 +21,12 @@ from ._arguments import (
     module_results,
     options_of,
 )
-from ._frozen_weight import _FrozenWeight
-from ._modules import OnKernels
-from ._operator import Call, is_training
-from ._private import flat_weights, set_weights, stored_weights, take_other_weights
-from ._recurrence import Options, h_and_c, x_and_batch
-from ._tensors import copies, copy
-from ._tracing import needs_standard_operators
+from .frozen_weight import _FrozenWeight
+from .modules import OnKernels
+from .operator import Options, h_and_c, x_and_batch
 
 
-def packed_layer(module: torch.nn.RNNBase, dtype: str, input_dtype: Any) -> Layer:
+def packed_layer(module: torch.nn.RNNBase, dtype: str, input_dtype: Any) -> RecurrentLayer:
     """Of the module's weights as they are now."""
     options = Options(*options_of(module, None))
     kind, _, nonlinearity = options.mode.partition("_")
@@ -40,7 +40,7 @@ def packed_layer(module: torch.nn.RNNBase, dtype: str, input_dtype: Any) -> Laye
     return getattr(recurrent, kind)._from_weights(config | {"bias": options.bias}, arrays)
 
 
-def freeze(module: torch.nn.RNNBase, layer: Layer) -> None:
+def freeze(module: torch.nn.RNNBase, layer: RecurrentLayer) -> None:
     """All but the change of class."""
     weights = stored_weights(module)
     stand_ins: dict[str, Any] = {n: _FrozenWeight(w.shape, w.dtype) for n, w in weights.items()}
@@ -82,7 +82,7 @@ def _refusal(what: str) -> RuntimeError:
 
 
 class _Job(NamedTuple):
-    layer: Layer
+    layer: RecurrentLayer
     call: Call  # without weights
 
     def run(self) -> Sequence[Tensor]:
@@ -140,7 +140,7 @@ def _forward_eagerly(module: "Frozen", sequences: Any, hx: Any, lengths: Any) ->
 class Frozen(OnKernels):
     """Pickles hold these attributes."""
 
-    _cyops_layer: Layer
+    _cyops_layer: RecurrentLayer
     _cyops_stand_ins: dict[str, _FrozenWeight]
     _cyops_trained: list[str]  # the weights that required gradients
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
-from ._private import is_followed
+from .private import is_followed
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._operator import Call
-from ._standard import up_to
-from ._tensors import as_tensor
+from .._bridge.lengths import up_to
+from .._bridge.operator import Call
+from .._bridge.tensors import as_tensor
 
 # An extra input, 1 in the padding, moves each gate this far. That holds an LSTM's c, which PyTorch
 # gives only for the last step, and stops a ReLU from growing. It must fit float16.

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from .._arrays import empty
-from .._kernels import KERNELS
-from .._threads import get_num_threads
-from ._operator import is_training
-from ._private import is_followed
-from ._recurrence import h_and_c, unpacked_batch
-from ._tensors import borrow, borrow_cells
-from ._tracing import PLAIN_TENSORS
+from ..._arrays import empty
+from ..._kernels import KERNELS
+from ..._threads import get_num_threads
+from .._bridge.operator import is_training
+from .._bridge.private import is_followed
+from .._bridge.tensors import borrow, borrow_cells
+from .._bridge.tracing import PLAIN_TENSORS
+from .operator import h_and_c, unpacked_batch
 
 
 def run_frame(options: tuple[Any, ...], x: Any, hx: Any, weights: list[Any]) -> Any:

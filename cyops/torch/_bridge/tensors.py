@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import host
-from .._lod import LoD
-from ._private import is_exporting
+from ..._kernels import host
+from ..._lod import LoD
+from .private import is_exporting
 
 DTYPES = (torch.float32, torch.float64)
 _HALF_DTYPES = (torch.bfloat16, torch.float16)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ._tensors import checked
+from .._bridge.tensors import checked
 
 
 def options_of(module: torch.nn.RNNBase, hx: Any) -> tuple[Any, ...]:

@@ -1,0 +1,8 @@
+# The product of Linear and Conv1d, and its gradients.
+#
+# Offers: nothing. Python calls it.
+# May use: base, host, gemm.
+
+include "windows.pyx"
+include "forward.pyx"
+include "gradients.pyx"

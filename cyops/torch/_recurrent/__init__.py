@@ -1,0 +1,1 @@
+"""LSTM, GRU and RNN: the modules, their operator, and frozen modules."""
