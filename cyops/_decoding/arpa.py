@@ -1,5 +1,6 @@
 """The outline of an ARPA file: its header and sections. The kernel reads the n-grams."""
 
+import math
 import os
 import re
 from importlib import import_module
@@ -10,6 +11,10 @@ from .._kernels.beam_search import MAX_IDLE_LINES, MAX_LINE_BYTES, MAX_ORDER, Ar
 MAX_NGRAMS = 10**9
 _OPENERS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}  # modules, which a Python may lack
 _CHUNK = 1 << 18  # characters
+# A file may cost this much memory, and this much more for each of its bytes on disk.
+_FREE_MEMORY, _MEMORY_PER_BYTE = 64 << 20, 500
+# The most that loading takes for a line, as a table grows, and for a byte of a word, in prefixes.
+_LINE_COST, _WORD_BYTE_COST = 120, 75
 _COUNT = re.compile(r"ngram\s+([0-9]{1,30})\s*=\s*([0-9]{1,30})")
 _ADVICE: dict[str | tuple[str, ...], str] = {  # by how a file starts
     "mmap lm ": "this is a KenLM binary file; use the ARPA file that it was built from",
@@ -22,14 +27,23 @@ _ADVICE: dict[str | tuple[str, ...], str] = {  # by how a file starts
 
 
 class _Parser:
-    def __init__(self, file: TextIO) -> None:
+    def __init__(self, file: TextIO, size: float) -> None:
+        """`size` is the file's on disk, in bytes."""
         self.file = file
+        self.allowance = _FREE_MEMORY + _MEMORY_PER_BYTE * size
         self.reader = ArpaReader(0)  # until the header is read, it only counts lines
         self.text, self.position = b"", 0
 
     def fill(self) -> bool:
         """Whether there is more text. It is held in whole lines, unless one is too long."""
         if self.position == len(self.text):
+            self.allowance -= len(self.text)  # xz may keep all the text that it has given
+            cost = _LINE_COST * self.reader.line + _WORD_BYTE_COST * len(self.reader.vocabulary)
+            if cost > self.allowance:
+                raise ValueError(
+                    f"the model could take over {_MEMORY_PER_BYTE} times the file's size in "
+                    f"memory; if you trust the file, decompress it first"
+                )
             text = self.file.read(_CHUNK) + self.file.readline(MAX_LINE_BYTES + 1)
             if self.reader.line == 0:
                 for start, advice in _ADVICE.items():
@@ -117,7 +131,7 @@ def read_arpa(path: str) -> Ngrams:
     module = _OPENERS.get(os.path.splitext(path)[1].lower(), "io")
     opener = import_module(module).open
     with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-        parser = _Parser(file)
+        parser = _Parser(file, os.path.getsize(path) if os.path.isfile(path) else math.inf)
         try:
             return parser.model()
         except ValueError as error:

@@ -14,6 +14,7 @@ class ArpaReader:
 
     line: int  # the number of the last line read, or of the bad one
     left: int  # n-grams that the section has yet to list
+    vocabulary: bytearray  # the words so far, one on each line
     def __init__(self, longer_ngrams: int) -> None:
         """Takes the header's count of all but the 1-grams."""
 

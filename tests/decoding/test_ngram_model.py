@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from support import TESTS, run_python
+from support.memory import measures_memory
 from support.ngrams import SMALL, arpa_text, load, random_ngrams, twin_score
 
 from cyops import CTCDecoder, NGramModel
@@ -255,6 +256,39 @@ def test_the_headers_counts_get_no_memory(tmp_path):
                 cyops.NGramModel(path)
         assert tracemalloc.get_traced_memory()[1] < 5e6
     """)
+
+
+def one_grams(lines):
+    text = "".join(lines)
+    return f"\\data\\\nngram 1={len(lines)}\n\\1-grams:\n{text}\\end\\\n".encode()
+
+
+@measures_memory
+@pytest.mark.parametrize(
+    ("name", "module", "lines"),
+    [
+        ("long words.gz", gzip, lambda: [f"-1 {n:04}{'a' * 996}\n" for n in range(6000)]),
+        ("repeats.gz", gzip, lambda: ["-1 <unk>\n"] * 3_000_000),
+        ("long words.xz", lzma, lambda: [f"-1 {n:04}{'abc' * 332}\n" for n in range(3000)]),
+    ],
+)
+def test_a_small_file_that_swells_is_refused(tmp_path, name, module, lines):
+    (tmp_path / name).write_bytes(module.compress(one_grams(lines())))
+    run_python(f"""
+        import pytest, cyops
+        from support.memory import peak_growth
+        def load():
+            with pytest.raises(ValueError, match="line .* times the file's size.*decompress it"):
+                cyops.NGramModel({str(tmp_path / name)!r})
+        assert peak_growth(load) < 100e6
+    """)
+
+
+def test_the_same_model_loads_once_it_is_decompressed(tmp_path):
+    data = one_grams([f"-1 {n:04}{'a' * 996}\n" for n in range(1000)])
+    with pytest.raises(ValueError, match="decompress it"):
+        load(tmp_path, gzip.compress(data), "model.gz")
+    assert "0999" + "a" * 996 in load(tmp_path, data)
 
 
 def test_a_pickle_needs_no_file(tmp_path):

@@ -77,7 +77,7 @@ cdef class ArpaReader:
     cdef Py_ssize_t longer_ngrams
     cdef object words, ngrams
     cdef HashTable word_table, table
-    cdef bytearray vocabulary
+    cdef readonly bytearray vocabulary
     cdef ArpaEntry queue[ARPA_QUEUE]
     cdef int queued
 
