@@ -207,19 +207,19 @@ class CTCDecoder:
         """
         from .._kernels.beam_search import timed_words
 
-        logits, lod, _ = self._checked(logits, lod, batch_first)
+        logits, lod, normalisers = self._checked(logits, lod, batch_first)
         if isinstance(texts, (str, bytes)) or not isinstance(texts, Iterable):
             raise TypeError(f"texts must be a list, one for each sequence, got {texts!r}")
         blank, delimiter = self._config["blank"], self._config["word_delimiter"]
         tokens = split_tokens(self._config["tokens"], blank, delimiter)
         transcriber = Transcriber(tokens, blank, delimiter)
-        labels = [transcriber.labels(f"texts[{n}]", text) for n, text in enumerate(texts)]
-        if len(labels) != len(lod):
+        known = [transcriber.read(f"texts[{n}]", text) for n, text in enumerate(texts)]
+        if len(known) != len(lod):
             raise ValueError(
-                f"texts must have one for each of the {len(lod)} sequences, got {len(labels)}"
+                f"texts must have one for each of the {len(lod)} sequences, got {len(known)}"
             )
         found = []
-        for score, *marks in transcriber.paths(logits, lod, labels) if labels else ():
+        for score, *marks in transcriber.paths(logits, lod, normalisers, known) if known else ():
             words = timed_words(self._scorer, *marks, word_type=CTCWord)
             text = ("" if delimiter is None else " ").join(word.text for word in words)
             found.append(CTCHypothesis(text, score, marks[0], words))

@@ -1,18 +1,23 @@
 """Known texts as labels, and the likeliest paths that say them."""
 
-import math
 import unicodedata
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._checks import Array, whole_numbers
+from .._kernels import FLOAT64
 from .._lod import Indices, LoD
-from .._ops.ctc import aligned
 from .._ops.ctc_arguments import checked_labels
 from .._ragged import pack
+from .._threads import get_num_threads
 from .vocabulary import is_special
+
+
+class Transcript(NamedTuple):
+    labels: list[int]  # without delimiters at the ends
+    outer: int  # how many delimiters may stand at either end
 
 
 class Transcriber:
@@ -20,6 +25,7 @@ class Transcriber:
         """Of `split_tokens`."""
         self._classes, self._blank, self._delimiter = len(tokens), blank, delimiter
         self._spaces = [n for n, texts in enumerate(tokens) if delimiter and texts == ["", ""]]
+        self._any_space = len(tokens)  # a class of our own: in each row, the likeliest of those
         self._letters: dict[str, int] = {}
         self._subword = ""
         for label, texts in enumerate(tokens):
@@ -29,16 +35,17 @@ class Transcriber:
                 if len(text) > 1 or unicodedata.category(text) == "Cs":
                     self._subword = text
 
-    def labels(self, name: str, text: Any) -> list[int]:
-        """Without delimiters at its ends."""
+    def read(self, name: str, text: Any) -> Transcript:
+        outer = min(1, len(self._spaces))
         if isinstance(text, str):
-            return self._spell(name, text)
+            return Transcript(self._spell(name, text), outer)
         labels = whole_numbers(name, text)
         if labels.ndim != 1:
             raise ValueError(f"{name} must be a string or 1-D labels, got shape {labels.shape}")
         checked_labels(labels, None, 1, self._classes, self._blank, name)
         (kept,) = np.isin(labels, self._spaces, invert=True).nonzero()
-        return labels[kept[0] : kept[-1] + 1].tolist() if len(kept) else []
+        start, stop = (int(kept[0]), int(kept[-1]) + 1) if len(kept) else (0, 0)
+        return Transcript(labels[start:stop].tolist(), max(outer, start, len(labels) - stop))
 
     def _spell(self, name: str, text: str) -> list[int]:
         if self._subword:
@@ -49,7 +56,7 @@ class Transcriber:
         labels: list[int] = []
         for word in text.replace(self._delimiter or " ", " ").split():
             if labels and self._delimiter is not None:
-                labels += self._spaces[:1] or self._word(name, " ")
+                labels += [self._any_space] if self._spaces else self._word(name, " ")
             elif labels and " " in self._letters:
                 labels.append(self._letters[" "])
             labels += self._word(name, word)
@@ -68,25 +75,48 @@ class Transcriber:
         return [label for letter in letters for label in self._word(name, letter)]
 
     def paths(
-        self, logits: Array, lod: LoD, texts: list[list[int]]
+        self, logits: Array, lod: LoD, normalisers: Array, texts: list[Transcript]
     ) -> Iterator[tuple[float, Indices, Indices, Indices, Array]]:
         """For each sequence its score, and its labels with their starts, stops and confidences.
 
-        To make the outer delimiters optional, each sequence gets a row at either end, where a
-        delimiter is as likely as the blank. Those that stay in these rows are dropped again.
+        To make the outer delimiters optional, each sequence gets rows at either end, where they
+        and the blank cost nothing. Those that stay in these rows are dropped again.
         """
-        extra = len(self._spaces[:1])
-        if extra:
-            space = self._spaces[0]
-            texts = [[space, *labels, space] if labels else [space] for labels in texts]
-            row = np.full(self._classes, -np.inf, logits.dtype)
-            row[[self._blank, space]] = 0
-            logits = np.insert(logits, lod.offsets.repeat(2)[1:-1], row, axis=0)
-        labels, label_lod = pack([np.array(labels, np.int64) for labels in texts])
-        found = aligned(logits, LoD(lod.lengths + 2 * extra), labels, label_lod, self._blank)
+        margins = np.array([2 * text.outer for text in texts])  # a repeat needs a blank row
+        wide_lod = LoD(lod.lengths + 2 * margins)
+        real = np.arange(len(logits)) + (2 * margins.cumsum() - margins).repeat(lod.lengths)
+        wide = np.full((wide_lod.offsets[-1], self._classes + 1), -np.inf, logits.dtype)
+        wide[:, [self._blank, self._any_space]] = 0
+        wide[real, :-1] = logits
+        wide[real, -1] = logits[:, self._spaces].max(axis=1, initial=-np.inf)
+        wide_normalisers = np.zeros((len(wide), 2))
+        wide_normalisers[real] = normalisers
+        labels, label_lod = pack([self._with_outer_spaces(text) for text in texts])
+        starts, stops = np.empty_like(labels), np.empty_like(labels)
+        confidence, scores = np.empty(len(labels)), np.empty(len(lod))
+        FLOAT64.ctc_align(
+            wide,
+            wide_normalisers,
+            offsets=wide_lod.offsets,
+            labels=labels,
+            label_offsets=label_lod.offsets,
+            blank=self._blank,
+            start=starts,
+            stop=stops,
+            confidence=confidence,
+            log_prob=scores,
+            threads=get_num_threads(),
+        )
         for n, rows in enumerate(lod.lengths.tolist()):
             own = np.arange(*label_lod.offsets[n : n + 2])
-            start, stop = (np.clip(ends[own] - extra, 0, rows) for ends in found[:2])
-            score = min(0.0, found.log_prob[n].item() + 2 * extra * math.log(2))
+            start, stop = (np.clip(ends[own] - margins[n], 0, rows) for ends in (starts, stops))
             said = start < stop
-            yield score, labels[own][said], start[said], stop[said], found.confidence[own][said]
+            heard, start, stop = labels[own][said], start[said], stop[said]
+            if (is_space := heard == self._any_space).any():
+                choices = logits[np.ix_(lod.offsets[n] + start[is_space], self._spaces)]
+                heard[is_space] = np.take(self._spaces, choices.argmax(axis=1))
+            yield scores[n].item(), heard, start, stop, confidence[own][said]
+
+    def _with_outer_spaces(self, text: Transcript) -> Indices:
+        outer = [self._any_space] * text.outer
+        return np.array(outer + text.labels + outer if text.labels else outer, np.int64)

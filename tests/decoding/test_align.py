@@ -82,6 +82,22 @@ def test_subwords_need_their_labels():
         decoder.align(logits, None, ["the café"])
 
 
+@pytest.mark.parametrize("said", ["_a_a_", "^a_a^", "_a^a", "^_a_^a^^", "__a^a", "^", "_^"])
+@pytest.mark.parametrize("blanks", [True, False])
+def test_a_perfect_path_scores_0_with_either_delimiter(said, blanks):
+    decoder = CTCDecoder.from_vocab(["<blk>", "▁", "<0x20>", "a"])
+    logits = 5 * clean_rows(said, "-_^a")[:: 1 if blanks else 2]
+    ((want,),) = decoder(logits)
+    texts = [want.labels]
+    if said in ("_a_a_", "^a_a^", "^"):  # one delimiter at each end needs no mention
+        texts += [want.text, want.labels[1:-1]]
+    for text in texts:
+        (found,) = decoder.align(logits, None, [text])
+        assert found.score == pytest.approx(0, abs=1e-9)
+        assert [word[:3] for word in found.words] == [word[:3] for word in want.words]
+        assert not blanks or found.labels.tolist() == want.labels.tolist()
+
+
 def test_without_a_delimiter_each_letter_is_a_word():
     decoder = CTCDecoder.from_vocab(["", "北", "京"])
     (found,) = decoder.align(clean_rows("北京", "_北京"), None, ["北 京"])
