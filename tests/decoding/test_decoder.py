@@ -310,7 +310,7 @@ def test_tokens_that_do_not_suit_the_model(lm, tokens, message):
 
 @measures_growth
 def test_a_streams_memory_grows_only_with_its_text():
-    run_python("""
+    code = """
         import numpy as np, cyops
         from support.memory import growth
         rows = np.tile([0.0, -30, -30, -30], (2000, 1))
@@ -319,4 +319,5 @@ def test_a_streams_memory_grows_only_with_its_text():
         stream = cyops.CTCDecoder("_ ab", beam=40).stream()
         assert growth(lambda: stream.push(rows), 3, 87) < 6  # MiB, for an hour and 18,000 labels
         assert len(stream.flush()[0].words) == 9000
-    """)
+    """
+    run_python(code, MALLOC_MMAP_THRESHOLD_="65536")  # or glibc keeps freed megabytes, by chance
