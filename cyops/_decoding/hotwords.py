@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from .spelling import PART_BREAK, PUNCTUATION_END, WORD_BREAK, Pieces, encoded
+from .spelling import PART_BREAK, PIECE_END, PUNCTUATION_END, WORD_BREAK, Pieces, encoded
 
 # Thai, Lao, Myanmar, Khmer, kana and Han; and Hangul, which joins endings to its words.
 # It is slow to compile, so that waits for the first hot word.
@@ -33,7 +33,7 @@ def parted(name: str, text: str, spaced: bool) -> bytes:
         elif len(own) == 1 and own >= b"\xe0":  # a byte piece, which may start either of those
             own = PART_BREAK + own
         elif len(own) == 1 and b"\x80" <= own < b"\xc0":  # or end it
-            own += PART_BREAK
+            own += PIECE_END
         marked.append(own)
     return b"".join(marked)
 
@@ -66,7 +66,9 @@ class HotSpeller:
             own if own in self._characters else own.encode().decode("ascii", "surrogateescape")
             for own in word
         )
-        return [*filter(None, re.split(b"[\xfd\xfe]", parted("hotwords", spelled, self._spaced)))]
+        breaks = b"[\xfd\xfe]|(?<![\xc3-\xdf][\x80-\xbf])\xfc"  # as `spell_token` takes them
+        parts = re.split(breaks, parted("hotwords", spelled, self._spaced))
+        return [part.replace(PIECE_END, b"") for part in parts if part]
 
     def _words(self, text: str) -> list[str]:
         if self._delimiter is not None:

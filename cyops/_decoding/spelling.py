@@ -7,7 +7,7 @@ from typing import Any
 from .._checks import warn
 
 # As in search/scorer.pyx.
-PUNCTUATION_END, PART_BREAK, WORD_BREAK = b"\xfd", b"\xfe", b"\xff"
+PIECE_END, PUNCTUATION_END, PART_BREAK, WORD_BREAK = b"\xfc", b"\xfd", b"\xfe", b"\xff"
 _SAMPLE = 200  # of a model's words, to see whether the tokens suit it
 _FEWEST_LETTERS = 4  # in a model that is taken for one of letters
 

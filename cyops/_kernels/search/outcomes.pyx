@@ -82,7 +82,7 @@ cdef list words_of(const Scoring* rules, const BeamOutcome* outcome, word_type):
     for i in range(outcome.label_count):
         mark = outcome.marks + i
         for at in range(offsets[mark.label], offsets[mark.label + 1]):
-            if rules.spellings[at] < PUNCTUATION_END:
+            if rules.spellings[at] < PIECE_END:
                 if length == 0:
                     start = mark.start
                     rows = 0

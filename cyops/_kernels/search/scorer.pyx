@@ -4,6 +4,7 @@
 # texts be compared in the middle of a word. Functions return the gain in earnings plus promise.
 
 cdef enum:  # marks among a token's bytes; UTF-8 never has them
+    PIECE_END = 0xFC        # after a lone byte: a PART_BREAK, unless that ends a two-byte letter
     PUNCTUATION_END = 0xFD  # a PART_BREAK after a part that any hot word may have beside it
     PART_BREAK = 0xFE       # hot phrases are matched part by part: see _decoding/hotwords.py
     WORD_BREAK = 0xFF       # the delimiter
@@ -40,8 +41,15 @@ cdef struct Scoring:
     Py_ssize_t beam, token_beam
     double beam_threshold, token_threshold
 
+cdef struct OpenCharacter:  # one whose bytes have not all come
+    uint64_t shown_before
+    uint8_t missing          # bytes; 0 if no character is open
+    uint8_t lowest, highest  # that the next may be
+    uint8_t first            # its first byte, which stays once it is whole
+
 cdef struct TextState:
-    uint64_t shown   # the hash of all of it
+    uint64_t shown   # the hash of all of it, as `words_of` will decode it
+    OpenCharacter character
     uint64_t word    # the hash of the open word
     int64_t letters  # in that word
     uint64_t part    # the hash of its open part
@@ -137,11 +145,39 @@ cdef inline bint may_end(const Scoring* rules, TextState* text) noexcept nogil:
     return closing_earnings(rules, text) - text.promise > -PROHIBITIVE
 
 
+cdef inline void break_character(TextState* text) noexcept nogil:
+    """The open character's bytes show as one U+FFFD, whichever they were."""
+    text.shown = hash_byte(hash_byte(hash_byte(text.character.shown_before, 0xEF), 0xBF), 0xBD)
+    text.character.missing = 0
+
+
+cdef inline void show_byte(TextState* text, uint8_t byte) noexcept nogil:
+    """The ranges are UTF-8's. A byte that cannot start a character opens one that none goes on."""
+    cdef OpenCharacter* character = &text.character
+    if character.missing and not character.lowest <= byte <= character.highest:
+        break_character(text)
+    if character.missing:
+        character.missing -= 1
+        character.lowest = 0x80
+        character.highest = 0xBF
+    elif byte >= 0x80:
+        character.shown_before = text.shown
+        character.first = byte
+        character.missing = 1 + (byte >= 0xE0) + (byte >= 0xF0)
+        character.lowest = 0xA0 if byte == 0xE0 else 0x90 if byte == 0xF0 else 0x80
+        character.highest = 0x9F if byte == 0xED else 0x8F if byte == 0xF4 else 0xBF
+        if byte < 0xC2:
+            character.highest = 0
+    text.shown = hash_byte(text.shown, byte)
+
+
 cdef inline double close_word(const Scoring* rules, TextState* text) noexcept nogil:
     """Returns the word's earnings. The promise is left as it was."""
     cdef double earnings = closing_earnings(rules, text)
     if text.letters:
         remember_word(&text.history, text.listed_as, rules.order)
+        if text.character.missing:
+            break_character(text)
         if rules.spaced:
             text.shown = hash_byte(text.shown, c" ")
         text.phrase = text.next_phrase
@@ -163,10 +199,11 @@ cdef inline double spell_token(
         byte = rules.spellings[i]
         if byte == WORD_BREAK:
             earnings += close_word(rules, text)
-        elif byte >= PUNCTUATION_END:
-            earnings += close_part(rules, text, byte == PUNCTUATION_END)
+        elif byte >= PIECE_END:
+            if byte != PIECE_END or not 0xC3 <= text.character.first < 0xE0:
+                earnings += close_part(rules, text, byte == PUNCTUATION_END)
         else:
-            text.shown = hash_byte(text.shown, byte)
+            show_byte(text, byte)
             text.word = hash_byte(text.word, byte)
             text.part = hash_byte(text.part, byte)
             text.letters += byte & 0xC0 != 0x80 or text.letters == 0
@@ -207,7 +244,7 @@ cdef inline TokenShape token_shape(const Scoring* rules, Py_ssize_t label) noexc
     cdef bint opens = size > 0 and spelling[0] == WORD_BREAK
     cdef Py_ssize_t i
     for i in range(opens, size):
-        if spelling[i] >= PUNCTUATION_END:
+        if spelling[i] >= PIECE_END:
             return OTHER_SHAPE
     if not opens:
         return INSIDE_WORD if size else OTHER_SHAPE
