@@ -6,6 +6,7 @@ from typing import Any
 
 from .._checks import integer, warn
 from .._ops.ctc_arguments import checked_blank
+from .byte_alphabets import GPT2_SPACE, alphabet_of, as_text, translated
 from .spelling import strings
 
 _BLANKS = ("<blk>", "<blank>", "[blank]", "<ctc_blank>")
@@ -13,9 +14,11 @@ _LIKELY_BLANKS = ("", "<pad>", "[pad]")  # if there is none of those
 _BLANK_WORDS = ("blank", "blk", "eps", "ε", "ϵ")  # that are no mistake at class 0
 _LONE_MARKS = (" ", "|", "▁", "<space>", "<SPACE>")  # tokens that may stand between words
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# A learned piece, such as [0] or [...], never has letters between its brackets. <0.00> is a time.
+_NAME = re.compile(r"<\|.*\|>|<\d+\.\d+>|(?=.*[^\W\d_])(<.+>|\[.+\])")
 _CONTINUATION = re.compile(r"##[^#].*|###")
 _FILE_LINE = re.compile(r"(?s).*\n|.+\s-?[0-9.]+")
-_UNSURE_MARKS = ("Ġ", "_")  # the first comes with other stand-ins for bytes; the second may be text
+_UNSURE_MARKS = (GPT2_SPACE, "_")  # either may be text
 _RARE = 0.05  # a mark in a smaller share of the tokens does not outweigh one that stands alone
 _MOST_GAPS = 1000  # classes that a dict may leave out
 
@@ -34,7 +37,7 @@ _TRANSLATIONS: dict[str, tuple[Callable[[str], Any], Callable[[str], str]]] = {
 
 def is_special(token: str) -> bool:
     """Whether it is a name, like <unk> or [SEP], and not text."""
-    return len(token) > 2 and token[0] + token[-1] in ("<>", "[]") and not _BYTE_PIECE.match(token)
+    return bool(_NAME.fullmatch(token)) and not _BYTE_PIECE.match(token)
 
 
 def checked_tokens(name: str, tokens: Any) -> tuple[str, ...]:
@@ -55,14 +58,15 @@ def checked_tokens(name: str, tokens: Any) -> tuple[str, ...]:
     return strings(name, tokens)
 
 
-def _listed(vocab: Any) -> list[str]:
+def _listed(vocab: Any) -> list[str | None]:
+    """With None for each class that a dict skips."""
     if isinstance(vocab, str) or hasattr(vocab, "__fspath__"):
         raise TypeError(f"vocab must be a dict or a list, as from json.load, got {str(vocab)!r}")
     if not isinstance(vocab, Mapping):
         tokens = list(checked_tokens("vocab", vocab))
         if len(tokens) > 1 and all(map(_FILE_LINE.fullmatch, tokens[:-1])):
             raise ValueError(f"vocab must hold only tokens, got a file's lines, like {tokens[0]!r}")
-        return tokens
+        return [*tokens]
     by_class: dict[int, str] = {}
     for token, value in zip(strings("vocab's keys", vocab), vocab.values(), strict=True):
         if isinstance(value, Mapping):
@@ -70,12 +74,32 @@ def _listed(vocab: Any) -> list[str]:
         label = integer(f"vocab[{token!r}]", value, minimum=0)
         if by_class.setdefault(label, token) != token or label >= len(vocab) + _MOST_GAPS:
             raise ValueError(f"vocab must number its classes from 0, got {label} for {token!r}")
-    return [by_class.get(label, "") for label in range(max(by_class, default=-1) + 1)]
+    return [by_class.get(label) for label in range(max(by_class, default=-1) + 1)]
 
 
 def _possible_blanks(tokens: Sequence[str]) -> list[int]:
     named = [label for label, token in enumerate(tokens) if token.lower() in _BLANKS]
     return named or [label for label, token in enumerate(tokens) if token.lower() in _LIKELY_BLANKS]
+
+
+def _found_blank(listed: Sequence[str | None]) -> int:
+    tokens = [token or "" for token in listed]
+    gaps = [label for label, token in enumerate(listed) if token is None]
+    blanks = [label for label in _possible_blanks(tokens) if label not in gaps] or gaps
+    if len(blanks) != 1:
+        raise ValueError(
+            f"blank must be given, as vocab has {len(blanks)} classes like <pad>, <blk> or ''; "
+            f"if the blank comes after them all, as in NeMo, pass blank=len(vocab)"
+        )
+    blank, first = blanks[0], tokens[0].lower()
+    is_appended = first in ("<unk>", "[unk]") and all(map(is_special, tokens[blank:]))
+    is_sure = blank == 0 or tokens[blank].lower() in _BLANKS or is_appended
+    if not is_sure and (is_special(first) or first in ("", "blank", "blk", "eps")):
+        raise ValueError(
+            f"blank must be given, as it may be class 0 ({tokens[0]!r}), which models from fairseq "
+            f"use, or class {blank} ({tokens[blank]!r}); it is the likeliest class in silence"
+        )
+    return blank
 
 
 def _possible_marks(tokens: Sequence[str]) -> list[str]:
@@ -96,30 +120,29 @@ def _possible_marks(tokens: Sequence[str]) -> list[str]:
 
 
 def _spelled(token: str, delimiter: str | None) -> str:
-    """A byte piece as its byte, which outside ASCII is written as with `surrogateescape`."""
+    """A byte piece as its byte."""
     if piece := _BYTE_PIECE.fullmatch(token):
         if delimiter is None:
             raise ValueError("word_delimiter must be given: a byte piece cannot be a word")
-        byte = bytes.fromhex(piece[1])
-        text = byte.decode(errors="surrogateescape" if byte < b"\xf5" else "replace")
+        text = as_text(bytes.fromhex(piece[1]))
         return delimiter if text == " " else text
     return token
 
 
 def read_vocab(vocab: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `CTCDecoder`."""
-    tokens = _listed(vocab)
+    listed = _listed(vocab)
+    tokens = [token or "" for token in listed]
+    if alphabet := alphabet_of(tokens, options.get("word_delimiter")):
+        tokens = [translated(token, alphabet) for token in tokens]
+        if isinstance(options.get("word_delimiter"), str):
+            options = {**options, "word_delimiter": translated(options["word_delimiter"], alphabet)}
     if "blank" in options:
         blank = integer("blank", options["blank"])
         tokens += [""] * (blank == len(tokens))
         blank = checked_blank(blank, len(tokens), "vocab")
-    elif len(blanks := _possible_blanks(tokens)) == 1:
-        (blank,) = blanks
     else:
-        raise ValueError(
-            f"blank must be given, as vocab has {len(blanks)} tokens like <pad>, <blk> or ''; "
-            f"if the blank comes after them all, as in NeMo, pass blank=len(vocab)"
-        )
+        blank = _found_blank(listed)
     has_disambiguators = tokens[blank] == "<blk>"  # sherpa's #0, #1 and so on
     tokens[blank] = tokens[blank] if is_special(tokens[blank]) else ""
 
@@ -129,6 +152,8 @@ def read_vocab(vocab: Any, options: Mapping[str, Any]) -> dict[str, Any]:
             f"word_delimiter must be given, as vocab may mark words with {marks[0]!r} or otherwise"
         )
     delimiter = marks[0] if marks else None
+    if alphabet and delimiter is None:
+        raise ValueError("word_delimiter must be given: a byte piece cannot be a word")
     for label, token in enumerate(tokens):
         is_silent = is_special(token) or (has_disambiguators and re.fullmatch(r"#\d+", token))
         tokens[label] = "" if is_silent and token != delimiter else _spelled(token, delimiter)
@@ -151,6 +176,8 @@ def warn_if_misread(
     texts = [token for label, token in enumerate(tokens) if label != blank]
     if piece := next(filter(_BYTE_PIECE.fullmatch, texts), None):
         warn(f"byte pieces like {piece!r} are written as they stand: use CTCDecoder.from_vocab")
+    elif alphabet_of(texts, delimiter):
+        warn("byte-level pieces are written as they stand: use CTCDecoder.from_vocab")
     if delimiter is not None and not any(delimiter in token for token in texts):
         problem = f"no token holds the word_delimiter {delimiter!r}, so each text is one word"
         marks = _possible_marks(texts)

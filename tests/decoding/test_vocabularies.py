@@ -1,10 +1,14 @@
 """`from_vocab` reads vocabularies as they are shipped, and the constructor warns of mistakes."""
 
 import pickle
+import unicodedata
+from collections import defaultdict
 from string import ascii_lowercase
 
+import numpy as np
 import pytest
 from support.ngrams import clean_rows, closed_model
+from support.paths import every_path, normalised
 
 from cyops import CTCDecoder
 
@@ -24,6 +28,13 @@ SHIPPED = {  # the vocabulary, its blank, what is said, and the text
     "word ends": (["<pad>", "the</w>", "c", "</w>"], 0, ["the</w>", "c", "</w>"], "the c"),
     "sherpa": (["<blk>", "<pad>", "▁A", "B", "#0", "#1"], 0, ["▁A", "#0", "B", "▁A"], "AB A"),
     "ESPnet": (["<blank>", "<space>", "a", "<sos/eos>"], 0, ["a", "<space>", "a"], "a a"),
+    "appended pad": (["<unk>", "▁a", "b", "<pad>"], 3, ["▁a", "<unk>", "b"], "ab"),
+    "brackets": (
+        ["<pad>", "▁a", "[0]", "[...]", "<=>", "[SEP]", "<|0.00|>", "<0.02>", "<extra_id_1>"],
+        0,
+        ["▁a", "[0]", "[SEP]", "[...]", "<|0.00|>", "<0.02>", "<=>", "<extra_id_1>"],
+        "a[0][...]<=>",
+    ),
     "OCR": (["<BLANK>", "a", "{", "|", "}", "<", ">", " "], 0, "a|a <>", "a|a <>"),
 }
 
@@ -49,6 +60,88 @@ def test_without_a_mark_each_token_is_a_word():
     assert (found.text, len(found.words)) == ("北京", 2)
 
 
+def test_a_class_that_a_dict_skips_spells_nothing():
+    decoder = CTCDecoder.from_vocab({"<pad>": 0, "|": 1, "a": 2, "b": 4})
+    assert best(decoder, "aa?b|b", "_|a?b").text == "aab b"
+
+
+def byte_characters(maker):
+    """The character for each byte, in order."""
+    latin = [chr(n).isprintable() and (n < 0x80 or maker != "icefall") for n in range(256)]
+    latin[0x20] = maker != "GPT-2"
+    spare = map(chr, range(0x100, 0x200))
+    if maker == "fairseq":
+        return [chr(n if latin[n] else n + 0x100) for n in range(256)]
+    if maker == "icefall":
+        spare = (own for own in spare if unicodedata.normalize("NFKC", own) == own)
+    return [chr(n) if latin[n] else next(spare) for n in range(256)]
+
+
+@pytest.mark.parametrize(
+    ("maker", "space", "options"),
+    [
+        ("GPT-2", "Ġ", {}),
+        ("GPT-2", "Ġ", {"word_delimiter": "Ġ"}),
+        ("GPT-2", "</w>", {}),
+        ("fairseq", "▁", {}),
+        ("icefall", "▁", {}),
+    ],
+)
+def test_byte_level_pieces(tmp_path, maker, space, options):
+    characters, words = byte_characters(maker), ["café", "北京", "🙂|"]
+    spelled = ["".join(characters[byte] for byte in word.encode()) for word in words]
+    said = [piece for word in spelled for piece in (word[:-2], word[-2], word[-1] + space)]
+    said += ["añadido€"]  # an added token, which is plain text
+    alone = [own for own in characters if own != " " and (own != "Ġ" or space != "</w>")]
+    more = [f"{n}{space}" for n in range(20)]
+    vocab = [*dict.fromkeys(["<pad>", *alone, *said, *more])]
+    assert best(CTCDecoder.from_vocab(vocab, **options), said, vocab).text == (
+        "café 北京 🙂| añadido€"
+    )
+    plain = best(CTCDecoder.from_vocab(vocab, **options), said[:6], vocab).score
+    hot = CTCDecoder.from_vocab(vocab, hotwords=words[:2], **options)
+    assert best(hot, said[:6], vocab).score == pytest.approx(plain + 2 * 7, abs=0.1)
+    with_lm = CTCDecoder.from_vocab(vocab, lm=closed_model(tmp_path, words), **options)
+    assert best(with_lm, said[:9], vocab).text == " ".join(words)
+
+
+@pytest.mark.parametrize(("text", "count"), [("кот", 1), ("кот, кот…", 2), ("скот который", 0)])
+def test_a_hot_word_in_bytes_is_not_found_inside_other_words(text, count):
+    said = [f"<0x{byte:02X}>" for byte in text.encode()]
+    plain, hot = (
+        best(CTCDecoder.from_vocab(BYTES, hotwords=words), said, BYTES) for words in ([], ["кот"])
+    )
+    assert (hot.text, round((hot.score - plain.score) / 7)) == (text, count)
+
+
+def test_a_few_byte_level_pieces_with_their_delimiter():
+    vocab = ["<pad>", "Ġcaf", "Ã©", "Ã", "©"]
+    decoder = CTCDecoder.from_vocab(vocab, word_delimiter="Ġ")
+    assert best(decoder, ["Ġcaf", "Ã©", "Ġcaf", "Ã", "©"], vocab).text == "café café"
+
+
+@pytest.mark.parametrize("letters", [range(0xA1, 0x180), range(0xA1, 0x100), range(0x100, 0x130)])
+def test_latin_letters_are_not_taken_for_bytes(letters):
+    vocab = ["<pad>", "|", *map(chr, letters)]
+    assert best(CTCDecoder.from_vocab(vocab), vocab[-9:], vocab).text == "".join(vocab[-9:])
+
+
+@pytest.mark.parametrize(
+    "pieces", ["C3 A9 FF 61", "E0 9F A0 80", "ED 9F A0 C0", "F0 8F 90 F4", "EF BF BD 20"]
+)
+def test_broken_bytes_that_show_alike_are_one_text(rng, pieces):
+    data = b"_" + bytes.fromhex(pieces)
+    vocab = ["<blk>", *(f"<0x{byte:02X}>" for byte in data[1:])]
+    logits, want = rng.normal(0, 1, (5, 5)), defaultdict(float)
+    for log_prob, spans in every_path(normalised(logits), 0):
+        text = bytes(data[span[0]] for span in spans).decode(errors="replace")
+        want[" ".join(text.split())] += np.exp(log_prob)
+    decoder = CTCDecoder.from_vocab(vocab, word_delimiter=" ", beam=10**4)
+    (found,) = decoder(logits, nbest=10**4)
+    assert sorted(h.text for h in found) == sorted(want)
+    assert {h.text: np.exp(h.score) for h in found} == pytest.approx(want, rel=1e-12)
+
+
 def test_a_blank_after_the_last_token_is_appended():
     vocab = [" ", "a", "b"]
     assert best(CTCDecoder.from_vocab(vocab, blank=3), "a b", " ab_", 3).text == "a b"
@@ -72,6 +165,12 @@ def test_options_win(tmp_path):
     [
         ([" ", "a"], ValueError, r"blank must be given.*blank=len\(vocab\)"),
         (["<pad>", "[PAD]", "a"], ValueError, "blank must be given"),
+        (["<s>", "<pad>", "</s>", "<unk>", "|", "a"], ValueError, "blank must .* 0 .* or class 1"),
+        (["<unk>", "<pad>", "▁a"], ValueError, "blank must be given"),
+        (["<s>", "|", "a", "[PAD]"], ValueError, "blank must be given"),
+        (["blank", "", "a"], ValueError, "blank must be given"),
+        ({"<pad>": 1, "a": 2}, ValueError, "blank must be given"),
+        ({"<s>": 0, "a": 2}, ValueError, "blank must be given"),
         ({}, ValueError, "blank must be given"),
         (["", " ", "|", "a"], ValueError, "word_delimiter must be given"),
         (["", "{", "|", "}"], ValueError, "word_delimiter must be given"),
@@ -111,6 +210,7 @@ def test_a_dicts_view_must_be_in_the_order_of_the_classes(make):
         (WAV2VEC2, {}, r"pass word_delimiter='\|', or use .*from_vocab"),
         (["", "▁a", "b"], {}, "pass word_delimiter='▁'"),
         (BYTES, {"word_delimiter": "▁"}, "byte pieces .*from_vocab"),
+        (["", "Ġcaf", "Ã©"], {"word_delimiter": "Ġ"}, "byte-level pieces .*from_vocab"),
         (WORDPIECE, {}, "pieces with ##, use .*from_vocab"),
     ],
 )
