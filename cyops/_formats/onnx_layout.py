@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._activations import ACTIVATION_PARAMETERS
-from .._checks import Array, check_shape, choice, flag, integer, real_array
+from .._checks import Array, check_shape, choice, flag, integer, real_array, warn
 from .._recurrent.kinds import KINDS
 from .._weights import weight_array
 from .foreign import Parts, reorder_gates, single_layer
@@ -122,4 +122,6 @@ def convert(kind: str, W: Any, R: Any, B: Any, P: Any, attributes: Mapping[str, 
         options["reset_after"] = flag(
             "linear_before_reset", attributes.get("linear_before_reset", 0)
         )
+    if attributes.get("layout"):
+        warn("a layer does not keep layout=1: leave it out, and call with batch_first=True")
     return single_layer(kind, cells, activations, **options)

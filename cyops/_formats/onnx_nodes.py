@@ -150,7 +150,7 @@ def read_layers(path: str, build: Callable[[str, Parts], LayerT]) -> dict[str, L
                 parts = convert_quantized(arrays, attributes)
             else:
                 W, R, B, P = map(arrays.get, "WRBP")
-                parts = convert(kind, W, R, B, P, attributes)
+                parts = convert(kind, W, R, B, P, attributes | {"layout": None})  # noted above
             layers[name] = build(kind, parts)
     for message in warnings:
         warn(message)

@@ -30,8 +30,9 @@ def test_onnx_backend_case(case):
     given = dict(zip(roles, inputs, strict=True))
     weights = {role: given.pop(role, None) for role in "WRBP"}
     attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+    layout = attributes.pop("layout", 0)
     layer = getattr(cyops, node.op_type).from_onnx(**weights, **attributes)
-    results = run_as_node(layer, **given, layout=attributes.get("layout", 0))
+    results = run_as_node(layer, **given, layout=layout)
     results = [result for result, name in zip(results, node.output, strict=False) if name]
     for got, want in zip(results, outputs, strict=True):
         assert_close(got, want)
@@ -115,7 +116,7 @@ def test_half_precision_and_bytes_give_the_same_layer(rng):
     for dtype in (np.float16, bfloat16):
         narrow = {name: a.astype(dtype) for name, a in random_weights(rng, "RNN").items()}
         wide = {name: a.astype(np.float32) for name, a in narrow.items()}
-        got = cyops.RNN.from_onnx(**narrow, direction=b"reverse", activations=[b"Relu"], layout=1)
+        got = cyops.RNN.from_onnx(**narrow, direction=b"reverse", activations=[b"Relu"], layout=0)
         assert repr(got) == "RNN(4, 6, reverse=True, nonlinearity='relu')"
         assert_same_bits(got.state_dict(), cyops.RNN.from_onnx(**wide).state_dict())
 
@@ -147,3 +148,9 @@ def test_coupling_the_gates_leaves_the_callers_weights(rng):
 def test_what_cannot_be_honoured_is_named(rng, kind, change, message):
     with pytest.raises(ValueError, match=message):
         getattr(cyops, kind).from_onnx(**random_weights(rng, kind) | change)
+
+
+def test_a_layout_that_the_layer_cannot_keep_gets_a_warning():
+    with pytest.warns(UserWarning, match="layout=1.*batch_first=True") as caught:
+        cyops.RNN.from_onnx(np.ones((1, 2, 3)), np.ones((1, 2, 2)), layout=1)
+    assert [warning.filename for warning in caught] == [__file__]
