@@ -1,6 +1,7 @@
 """What takes the place of a Keras layer's `inner_loop`, and which layers and calls it can serve."""
 
 import sys
+from dataclasses import dataclass
 from importlib import import_module
 from types import FrameType
 from typing import Any
@@ -119,11 +120,11 @@ def _last_output(loop: Loop, h: Any, mask: Any) -> Any:
     return ops.where(ops.any(mask, axis=1, keepdims=True), h, 0)
 
 
+@dataclass(eq=False, repr=False)
 class InnerLoop:
     """It is set on the layer itself, whose class, config and weights stay as they are."""
 
-    def __init__(self, layer: Any) -> None:
-        self.layer = layer
+    layer: Any
 
     def __call__(
         self, sequences: Any, initial_state: Any, mask: Any, training: Any = False
@@ -162,3 +163,12 @@ class InnerLoop:
             results[-1] if loop.return_sequences else last[:, None],
             [*results[: len(state)]],
         )
+
+
+def is_converted(layer: Any) -> bool:
+    return isinstance(vars(layer).get("inner_loop"), InnerLoop)
+
+
+if BACKEND == "jax":
+    # NNX copies a layer in each transform. It follows pytrees, so the copy's loop gets the copy.
+    bridge.jax.tree_util.register_dataclass(InnerLoop)
