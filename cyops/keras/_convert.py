@@ -1,16 +1,23 @@
 """Giving a model's recurrent layers our loop, and taking it away."""
 
+from functools import partial
 from typing import Any, TypeVar
 
 import keras
 
 from .._checks import warn
-from ._layer import InnerLoop, bridge, obstacle, partial_obstacle
+from ._layer import BACKEND, InnerLoop, bridge, is_converted, obstacle, partial_obstacle
+from ._signals import run_whole_step
 
 Model = TypeVar("Model")
 
 
 def _layers_of(model: Any) -> list[Any]:
+    if any(base.__module__.startswith("tf_keras.") for base in type(model).__mro__):
+        raise TypeError(
+            f"model must be a Keras 3 model or layer, got a {type(model).__name__} of tf_keras, "
+            "which is Keras 2: build it with the keras package, or see cyops.LSTM.from_keras"
+        )
     if not isinstance(model, keras.Layer):
         raise TypeError(f"model must be a Keras 3 model or layer, got {type(model).__name__}")
     return model._flatten_layers()
@@ -21,6 +28,13 @@ def _forget_traces(layers: list[Any]) -> None:
     for layer in layers:
         if isinstance(layer, keras.Model):
             layer.train_function = layer.test_function = layer.predict_function = None
+
+
+def _make_function(model: Any, *arguments: Any, **options: Any) -> Any:
+    """What JAX's trainer runs for each step: Keras's own, unless a layer is converted."""
+    step = super(keras.Model, model)._make_function(*arguments, **options)
+    has_callbacks = any(map(is_converted, model._flatten_layers()))
+    return partial(run_whole_step, model, step) if has_callbacks else step
 
 
 def convert(model: Model) -> Model:
@@ -38,6 +52,8 @@ def convert(model: Model) -> Model:
             reason = partial_obstacle(layer, training=True, masked=True)
         if reason is not None:
             left.append(f"{layer.name} ({reason})")
+    if BACKEND == "jax":  # on the class, as the model that is fitted may be built round this one
+        keras.Model._make_function = _make_function
     _forget_traces(layers)
     if left:
         warn(f"cyops.keras.convert leaves these layers to Keras's own loop: {'; '.join(left)}")
@@ -48,7 +64,7 @@ def revert(model: Model) -> Model:
     """Gives each layer of `model` Keras's own loop again, in place, and returns it."""
     layers = _layers_of(model)
     for layer in layers:
-        if isinstance(vars(layer).get("inner_loop"), InnerLoop):
+        if is_converted(layer):
             del vars(layer)["inner_loop"]
     _forget_traces(layers)
     return model

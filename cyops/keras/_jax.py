@@ -5,10 +5,12 @@ from functools import lru_cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from ._arrays import Loop, refuse_second_derivative
+from ._signals import signals_held
 
 MASKED_OUTPUT = "state"
 
@@ -22,39 +24,62 @@ def needs_own_loop(tensors: Sequence[Any]) -> bool:
     return not all(isinstance(size, int) for size in tensors[0].shape)
 
 
-def _on_host(function: Callable[..., None], shapes: Any, dtype: Any, *arguments: Any) -> Any:
+def _varying_like(others: Any, tensors: list[Any]) -> list[Any]:
+    """Within `shard_map`, types `tensors` as varying over each axis that any of `others` does.
+
+    JAX then sums the gradient of a shared weight over the devices. The values do not change.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tensors
+    # An empty slice has its tensor's axes, which `zeros_like` drops in JAX 0.6.
+    never = sum(other.ravel()[:0].any() for other in jax.tree.leaves(others)) > 0
+    return [jnp.where(never, tensor, tensor) for tensor in tensors]
+
+
+def _on_host(function: Callable[..., None], outputs: list[Any], *arguments: Any) -> Any:
     def callback(_: Any, *buffers: Any) -> None:
         function(*[[*map(np.asarray, group)] for group in buffers])
 
-    outputs = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     call = jax.custom_jvp(buffer_callback(callback, outputs, vmap_method="sequential"))
     call.defjvp(refuse_second_derivative)
-    return call(*arguments)
+    return _varying_like(arguments, call(*arguments))
+
+
+def _result_types(loop: Loop, x: Any) -> list[Any]:
+    return [jax.ShapeDtypeStruct(shape, x.dtype) for shape in loop.result_shapes(*x.shape[:2])]
 
 
 def _infer(loop: Loop, inputs: list[Any]) -> list[Any]:
-    x = inputs[0]
-    shapes = loop.result_shapes(*x.shape[:2])
-    return _on_host(lambda out, given: loop.forward(out, None, given), shapes, x.dtype, inputs)
+    outputs = _result_types(loop, inputs[0])
+    return _on_host(lambda out, given: loop.forward(out, None, given), outputs, inputs)
 
 
 def _forward(loop: Loop, inputs: list[Any]) -> tuple[list[Any], Any]:
-    """The mask is traced, so the tape has room for every step."""
+    """The mask is traced, so the tape has room for every step.
+
+    JAX sees it as bytes, so `jax.debug_nans` does not read the part that stays unwritten.
+    """
     x = inputs[0]
-    shapes = [*loop.result_shapes(*x.shape[:2]), (loop.tape_size(x.shape[0] * x.shape[1]),)]
+    tape_bytes = loop.tape_size(x.shape[0] * x.shape[1]) * x.dtype.itemsize
+    outputs = [*_result_types(loop, x), jax.ShapeDtypeStruct((tape_bytes,), np.uint8)]
     *results, tape = _on_host(
-        lambda out, given: loop.forward(out[:-1], out[-1], given), shapes, x.dtype, inputs
+        lambda out, given: loop.forward(out[:-1], out[-1].view(given[0].dtype), given),
+        outputs,
+        inputs,
     )
     return results, (tape, inputs)
 
 
 def _backward(loop: Loop, saved: Any, upstream: list[Any]) -> tuple[list[Any]]:
     tape, inputs = saved
-    shapes = [part.shape for part in (inputs[0], *inputs[2:])]
-    grad_x, *others = _on_host(
-        lambda out, tapes, *rest: loop.backward(out, tapes[0], *rest),
-        shapes, tape.dtype, [tape], inputs, upstream,
+    sources = [inputs[0], *inputs[2:]]
+    outputs = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in sources]
+    gradients = _on_host(
+        lambda out, tapes, *rest: loop.backward(out, tapes[0].view(out[0].dtype), *rest),
+        outputs, [tape], inputs, upstream,
     )  # fmt: skip
+    # A gradient's type must be sharded as its source's is. XLA drops the sums with zero.
+    grad_x, *others = map(jnp.add, gradients, map(jnp.zeros_like, sources))
     return ([grad_x, None, *others],)
 
 
@@ -66,4 +91,5 @@ def _differentiable(loop: Loop) -> Any:
 
 
 def run(loop: Loop, inputs: list[Any], training: bool) -> Sequence[Any]:
-    return _differentiable(loop)(inputs)
+    with signals_held():
+        return _differentiable(loop)(_varying_like(inputs, inputs))
