@@ -29,7 +29,8 @@ jobs:
           install: mingw-w64-ucrt-x86_64-gcc
       - if: runner.os == 'Windows'
         run: Add-Content $env:GITHUB_PATH '${{ steps.msys2.outputs.msys2-location }}\ucrt64\bin'
-      - run: python -m pip install 'cibuildwheel>=4,<5'
+      # cibuildwheel 4.0 takes Python 3.15 for a prerelease, and leaves it out.
+      - run: python -m pip install 'cibuildwheel>=4.4,<5'
       - run: python -m cibuildwheel --output-dir wheelhouse
       - uses: actions/upload-artifact@v4
         with:

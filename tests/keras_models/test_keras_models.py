@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 WORDS = np.random.default_rng(0).integers(0, 3, (10, 6))  # a third are masked
 LABELS = np.linspace(-1, 1, 10, dtype=np.float32)
+IS_OLDER_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
 
 
 class Wrapper(layers.Layer):
@@ -74,6 +75,8 @@ def test_converting_and_reverting_between_fits(wanted):
 def test_converting_before_the_model_is_built(wanted, options):
     if BACKEND == "torch" and "jit_compile" in options:
         pytest.skip("Inductor takes a minute; test_torch_compile has Dynamo's part")
+    if BACKEND == "torch" and "steps_per_execution" in options and IS_OLDER_KERAS:
+        pytest.skip("Keras 3.12 refuses steps_per_execution on PyTorch")
     with kernel_calls() as rows:
         model = make_model(convert, **options)
         assert_all_close((work(model), model.get_weights()), wanted[0])
@@ -124,8 +127,12 @@ def test_an_export_has_kerass_own_loop(model, tmp_path, batch):
         if BACKEND == "torch":
             import torch
 
-            signature = [keras.InputSpec("float32", (4, 6, 2))]
-            model.export(str(tmp_path / "m.pt2"), "torch", False, signature)
+            if IS_OLDER_KERAS:  # 3.12 has no such format
+                program = torch.export.export(model, (torch.from_numpy(X),))
+                torch.export.save(program, tmp_path / "m.pt2")
+            else:
+                signature = [keras.InputSpec("float32", (4, 6, 2))]
+                model.export(str(tmp_path / "m.pt2"), "torch", False, signature)
             got = torch.export.load(tmp_path / "m.pt2").module()(torch.from_numpy(X))
         else:
             tf = pytest.importorskip("tensorflow")
