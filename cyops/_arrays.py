@@ -1,10 +1,11 @@
 """C-contiguous arrays. Large new ones reuse freed memory, as fresh pages are slow to fault in."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from ._checks import Array, clean
+from ._checks import Array, clean, shaped
 from ._kernels import host
 
 _FEWEST_POOLED = 1 << 14  # elements
@@ -28,3 +29,17 @@ def copy_of(array: Array, dtype: np.dtype) -> Array:
     copy = empty(array.shape, dtype)
     copy[...] = array if array.dtype == dtype else clean("array", array, dtype)
     return copy
+
+
+def new_rows(shape: tuple[int, ...], dtype: np.dtype, has_padding: bool) -> Array:
+    """For a kernel's result. Kernels write no padding, which must be zero."""
+    return zeros(shape, dtype) if has_padding else empty(shape, dtype)
+
+
+def new_state(
+    name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...], meaning: str
+) -> Array:
+    """A checked copy of a state or of its gradient, for a kernel to update; zeros for None."""
+    if value is None:
+        return np.zeros(shape, dtype)
+    return copy_of(shaped(name, value, dtype, shape, meaning), dtype)

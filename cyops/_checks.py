@@ -124,10 +124,11 @@ def whole_numbers(name: str, value: Any) -> NDArray[np.int64]:
     return array.astype(np.int64, order="C")
 
 
-def check_shape(name: str, array: Array, shape: tuple[int, ...], meaning: str = "") -> None:
+def check_shape(name: str, array: Any, shape: tuple[int, ...], meaning: str = "") -> None:
+    """Of an array or a tensor."""
     if array.shape != shape:
         expected = f"{meaning} = {shape}" if meaning else shape
-        raise ValueError(f"{name} must have shape {expected}, got {array.shape}")
+        raise ValueError(f"{name} must have shape {expected}, got {tuple(array.shape)}")
 
 
 def shaped(

@@ -1,8 +1,8 @@
 """The lengths of a batch of sequences, and the rows of an array that their steps occupy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,6 +13,8 @@ from ._kernels import host
 Indices = NDArray[np.int64]
 plain_lengths = host.plain_lengths
 _new_tuple = tuple.__new__
+_MOST_CACHED = 64  # shapes
+_LARGEST_CACHED = 4096  # along any axis
 
 
 class Layout(NamedTuple):
@@ -29,9 +31,14 @@ class Layout(NamedTuple):
 
 
 def _mask_hint(name: str) -> str:
-    """The PyTorch modules, whose argument is `lengths`, take no ragged x."""
-    rows = "" if name == "lengths" else "x[mask] with "
-    return f"; for a mask of (batch, steps), pass {rows}the lengths mask.sum(1)"
+    """Advice that holds for any mask. The PyTorch modules, with `lengths`, take no ragged x."""
+    start = "; for a boolean mask and an x that both start with (batch, steps), pass"
+    if name != "lengths":
+        return f"{start} x[mask] with the lengths mask.sum(1)"
+    return (
+        f"{start} pad_sequence(x[mask].split(mask.sum(1).tolist()), batch_first=True), which has "
+        f"all its padding behind, with the lengths mask.sum(1)"
+    )
 
 
 def _one_level(name: str, value: ArrayLike) -> Indices:
@@ -123,17 +130,39 @@ def _single_sequence(rows: int) -> LoD:
     return LoD([rows])
 
 
-@lru_cache(maxsize=16)
-def _full_layout(steps: int, batch: int, batch_first: bool) -> Layout:
+class ShapeCache(dict[tuple[Any, ...], Any]):
+    """`cache[shape, *others]` is `make(shape, *others)`.
+
+    A layout grows with its batch, so only those of small shapes are kept. For the others, making
+    it anew is a small part of the call.
+    """
+
+    def __init__(self, make: Callable[..., Any]) -> None:
+        self._make = make
+
+    def __missing__(self, key: tuple[Any, ...]) -> Any:
+        value = self._make(*key)
+        if max(key[0]) <= _LARGEST_CACHED:
+            if len(self) >= _MOST_CACHED:
+                self.clear()
+            self[key] = value
+        return value
+
+
+def _full_layout(shape: tuple[int, int], batch_first: bool) -> Layout:
+    steps, batch = shape
     lengths, starts = np.full(batch, steps, np.int64), np.arange(batch, dtype=np.int64)
     if batch_first:
         return Layout(lengths, starts * steps, 1, False)
     return Layout(lengths, starts, batch, False)
 
 
+_full_layouts = ShapeCache(_full_layout)
+
+
 def single_steps(batch: int) -> Layout:
     """A row for each sequence."""
-    return _full_layout(1, batch, False)
+    return _full_layouts[(1, batch), False]
 
 
 def ragged_lod(lod: LoDLike, rows: int, name: str = "lod", data: str = "x") -> LoD:
@@ -153,7 +182,7 @@ def padded_layout(
     steps: int, batch: int, lod: LoDLike, batch_first: bool, name: str = "lod"
 ) -> Layout:
     if lod is None:
-        return _full_layout(steps, batch, batch_first)
+        return _full_layouts[(steps, batch), batch_first]
     lengths, _, rows, longest = _measured(name, lod.lengths if isinstance(lod, LoD) else lod)
     if len(lengths) != batch:
         hint = "; for offsets use LoD.from_offsets" if len(lengths) == batch + 1 else ""
@@ -164,8 +193,17 @@ def padded_layout(
         )
     if longest > steps:
         raise ValueError(f"{name} must not exceed the {steps} padded steps, got {longest}")
-    full = _full_layout(steps, batch, batch_first)
+    full = _full_layouts[(steps, batch), batch_first]
     return Layout(lengths, full.starts, full.stride, rows != steps * batch)
+
+
+def check_sequences(name: str, shape: tuple[int, ...]) -> None:
+    if len(shape) not in (2, 3):
+        hint = f"; for one feature, pass {name}[:, None]" if len(shape) == 1 else ""
+        raise ValueError(
+            f"{name} must be ragged, (rows, features), or padded, (steps, batch, features), "
+            f"got shape {shape}{hint}"
+        )
 
 
 def layout_of(
@@ -183,10 +221,6 @@ def layout_of(
         if plain and plain[2] == shape[0]:  # a LoD and a Layout's constructor would double the cost
             return _new_tuple(Layout, (plain[0], plain[1], 1, False, None))
         return ragged_lod(lod, shape[0], name, data)._layout
-    if len(shape) != 3:
-        raise ValueError(
-            f"x must be ragged, (rows, features), or padded, (steps, batch, features), "
-            f"got shape {shape}"
-        )
+    check_sequences(data, shape)
     steps, batch = (shape[1], shape[0]) if batch_first else shape[:2]
     return padded_layout(steps, batch, lod, batch_first, name)

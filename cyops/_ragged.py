@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._checks import Array, any_array, flag, is_floating
+from ._checks import Array, any_array, flag, is_bfloat16, is_floating
 from ._lod import Indices, LoD, LoDLike, padded_layout, ragged_lod
 
 
@@ -31,6 +31,16 @@ def scatter_rows(x: Array, lengths: Indices, padded: Array, batch_first: bool) -
     return padded
 
 
+def rows_of_mask(mask: Array, batch_first: bool = True, backwards: bool = False) -> Indices:
+    """Where a mask over padded rows is on: sequence after sequence, as in a ragged batch.
+
+    They index the padded array seen as 2-D. With `backwards`, each sequence starts at its end.
+    """
+    places = np.arange(mask.size).reshape(mask.shape)
+    places, mask = (places, mask) if batch_first else (places.T, mask.T)
+    return places[:, ::-1][mask[:, ::-1]] if backwards else places[mask]
+
+
 def _is_number(dtype: np.dtype) -> bool:
     return dtype.kind in "biuc" or is_floating(dtype)
 
@@ -49,23 +59,19 @@ def _filler(value: Any, x: Array) -> Array:
     given = any_array("value", value)
     if _is_number(x.dtype) and not _is_number(given.dtype):
         raise TypeError(f"value must be a number, as x has dtype {x.dtype}, got {value!r}")
-    refusal = f"value must fit x's dtype {x.dtype} and rows of shape {x.shape[1:]}, got {value!r}"
-    if given.dtype.kind == "c" and x.dtype.kind != "c":
-        raise ValueError(refusal)
-    try:
-        with np.errstate(all="ignore"):
-            row = np.broadcast_to(given.astype(x.dtype), x.shape[1:])
-    except (ValueError, TypeError) as error:
-        raise ValueError(refusal) from error
-    if x.dtype.kind in "biu":
-        changed = row != given
-    elif x.dtype.kind in "SU":
-        changed = row != given.astype(x.dtype.kind)
-    else:
-        changed = _is_number(x.dtype) and np.isfinite(row) != np.isfinite(given)
-    if np.any(changed):
-        raise ValueError(refusal)
-    return row
+    with suppress(ValueError, TypeError), np.errstate(all="ignore"):
+        row = np.broadcast_to(given.real if x.dtype.kind != "c" else given, x.shape[1:])
+        row = row.astype(x.dtype)
+        if x.dtype.kind in "fc" or is_bfloat16(x.dtype):
+            is_kept = np.isclose(row.astype(complex), given, 2**-8, 2**-24, equal_nan=True)
+        else:
+            back = row if x.dtype.kind in "biu" else row.astype(given.dtype)
+            is_kept = (back == given) | (back != back)
+        if np.all(is_kept):
+            return row
+    raise ValueError(
+        f"value must fit x's dtype {x.dtype} and rows of shape {x.shape[1:]}, got {value!r}"
+    )
 
 
 def pack(arrays: Iterable[ArrayLike]) -> tuple[Array, LoD]:

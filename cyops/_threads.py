@@ -3,7 +3,6 @@
 import math
 import os
 import sys
-from _thread import get_ident
 from functools import cache
 from typing import Any
 
@@ -54,13 +53,10 @@ _NO_LIMIT = _openmp_default()  # what OpenMP reports unless a program has set a 
 
 
 class _Setting:
-    """The thread count, and what tells an OpenMP limit that came before it from a later one."""
-
-    def __init__(self, threads: int, old_limit: int) -> None:
+    def __init__(self, threads: int, overridden: int) -> None:
         self.threads = threads
-        self.owner = get_ident()  # OpenMP's limits belong to a thread
-        self.old_limit = old_limit  # in force when the count was set, and not lifted since
-        self.ignored_limit = old_limit  # the same, unless threadpoolctl has set it anew
+        self.overridden = overridden  # OpenMP's limit when the count was set
+        self.heard = threads  # the limit that counts in its place, which threadpoolctl may change
 
 
 _setting = _Setting(max(1, int(min(_NO_LIMIT, host.processor_count(), cpu_quota()))), _NO_LIMIT)
@@ -68,10 +64,7 @@ _setting = _Setting(max(1, int(min(_NO_LIMIT, host.processor_count(), cpu_quota(
 
 @cache
 def _listen_to(threadpoolctl: Any) -> None:
-    """OpenMP cannot tell that a limit was set again to the same number, but threadpoolctl can.
-
-    Raising OpenMP's limit instead would change it for PyTorch and others too.
-    """
+    """OpenMP cannot tell that a limit was set again to the same number, but threadpoolctl can."""
 
     class Listener(threadpoolctl.LibController):
         user_api, internal_api = "openmp", "cyops"
@@ -81,10 +74,10 @@ def _listen_to(threadpoolctl: Any) -> None:
             return None
 
         def get_num_threads(self) -> int:
-            return get_num_threads()
+            return _setting.heard
 
         def set_num_threads(self, n: int) -> None:
-            _setting.ignored_limit = _NO_LIMIT if n < _setting.threads else _setting.old_limit
+            _setting.heard = n
 
     threadpoolctl.register(Listener)
 
@@ -95,10 +88,10 @@ def set_num_threads(n: int) -> None:
     n = integer("n", n, minimum=1)
     if n > _MOST_THREADS:
         raise ValueError(f"n must be at most {_MOST_THREADS}, got {n}")
-    _setting = _Setting(n if host.OPENMP else 1, host.openmp_limit())
+    n, limit = n if host.OPENMP else 1, host.openmp_limit()
+    _setting = _Setting(n, limit)
     threadpoolctl = sys.modules.get("threadpoolctl")
-    outranks_a_limit = _NO_LIMIT != _setting.old_limit < _setting.threads
-    if outranks_a_limit and hasattr(threadpoolctl, "register"):
+    if _NO_LIMIT != limit < n and hasattr(threadpoolctl, "register"):
         _listen_to(threadpoolctl)
 
 
@@ -108,12 +101,9 @@ def get_num_threads() -> int:
     A lower OpenMP limit (threadpoolctl, PyTorch) applies unless `set_num_threads` came later.
     """
     setting, limit = _setting, host.openmp_limit()
-    if limit == setting.ignored_limit:
+    if limit == _NO_LIMIT:
         return setting.threads
-    is_lifted = limit > setting.old_limit or limit == _NO_LIMIT
-    if is_lifted and get_ident() == setting.owner:
-        setting.old_limit = setting.ignored_limit = _NO_LIMIT
-    return setting.threads if limit == _NO_LIMIT else min(limit, setting.threads)
+    return min(setting.threads, setting.heard if limit == setting.overridden else limit)
 
 
 # A forked child would wait for ever on libgomp workers that were not copied into it.

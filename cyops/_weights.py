@@ -34,10 +34,7 @@ def random_weights(spec: LayerSpec, rng: Any) -> dict[str, Array]:
         generator = np.random.default_rng(rng)
     except (TypeError, ValueError) as error:
         raise type(error)(f"rng must be a seed or a Generator, got {rng!r}") from error
-    count = spec.weight_count()
-    if count >= 2**59:
-        raise MemoryError(f"cannot allocate {count} weights")
-    bound = spec.fan_in**-0.5
+    bound, count = spec.fan_in**-0.5, spec.weight_count()
     values = generator.uniform(-bound, bound, count)  # all at once, so that too many fail at once
     shapes = spec.weight_shapes()
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=np.int64)

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import Array, whole_numbers
-from .._kernels import FLOAT64
 from .._lod import Indices, LoD
+from .._ops.ctc import aligned
 from .._ops.ctc_arguments import checked_labels
 from .._ragged import pack
-from .._threads import get_num_threads
 from .vocabulary import is_special
 
 
@@ -92,21 +91,8 @@ class Transcriber:
         wide_normalisers = np.zeros((len(wide), 2))
         wide_normalisers[real] = normalisers
         labels, label_lod = pack([self._with_outer_spaces(text) for text in texts])
-        starts, stops = np.empty_like(labels), np.empty_like(labels)
-        confidence, scores = np.empty(len(labels)), np.empty(len(lod))
-        FLOAT64.ctc_align(
-            wide,
-            wide_normalisers,
-            offsets=wide_lod.offsets,
-            labels=labels,
-            label_offsets=label_lod.offsets,
-            blank=self._blank,
-            start=starts,
-            stop=stops,
-            confidence=confidence,
-            log_prob=scores,
-            threads=get_num_threads(),
-        )
+        batch = (wide, wide_lod, labels, label_lod, self._blank)
+        starts, stops, confidence, scores = aligned(*batch, wide_normalisers)
         for n, rows in enumerate(lod.lengths.tolist()):
             own = np.arange(*label_lod.offsets[n : n + 2])
             start, stop = (np.clip(ends[own] - margins[n], 0, rows) for ends in (starts, stops))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import empty, zeros
+from .._arrays import empty, new_rows, zeros
 from .._checks import Array
 from .._kernels import KERNELS
 from .._lod import Layout
@@ -75,7 +75,7 @@ class Convolution:
         self, x: Array, windows: Windows | None, shape: tuple[int, ...], slopes: Array | None = None
     ) -> Array:
         """The result, of this shape. Its padding is zero."""
-        y = (zeros if windows and windows.target.has_padding else empty)(shape, self.dtype)
+        y = new_rows(shape, self.dtype, windows is not None and windows.target.has_padding)
         self._kernels.run_dense(self._packed, x, windows, y, slopes, get_num_threads())
         return y
 
@@ -89,8 +89,8 @@ class Convolution:
         """The gradients of x and of the weights."""
         deltas = grad_y
         if slopes is not None:
-            with np.errstate(all="ignore"):  # padding may hold anything
-                deltas = np.multiply(grad_y, slopes, out=empty(grad_y.shape, self.dtype))
+            deltas = empty(grad_y.shape, self.dtype)
+            self._kernels.dense_deltas(grad_y, slopes, deltas=deltas, threads=get_num_threads())
         return self._input_gradient(x, windows, deltas), self._weight_gradients(x, windows, deltas)
 
     def _input_gradient(self, x: Array, windows: Windows | None, deltas: Array) -> Array:

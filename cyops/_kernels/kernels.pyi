@@ -11,6 +11,11 @@ from .._lod import Indices, Layout
 from .._quantized import Matrix
 from .._recurrent.kinds import CellWeights, Formula
 
+# The CRF's emissions (..., tags), transitions, start and end. Its paths are ragged, and its results
+# are not written for empty sequences or padding.
+_Scores = Sequence[Array]
+_Selective = tuple[Array | None, ...]  # with the fields of `SelectiveScanGradients`
+
 class PackedCell:
     """Immutable. The backward pass reads `weights`, whose matrices may be in Fortran order."""
 
@@ -104,48 +109,67 @@ class Kernels(Protocol):
         grad_weight: Array | None = None,  # written, or added to
         add_grad_weight: bool = False,
     ) -> None: ...
-    def run_crf(
+    def crf_loss(
+        self, schedule: Schedule, scores: _Scores, path: Indices, *, loss: Array, threads: int
+    ) -> None: ...
+    def crf_loss_and_grad(
         self,
         schedule: Schedule,
-        emissions: Array,  # (..., tags)
-        transitions: Array,
-        start: Array,
-        end: Array,
-        *,
-        best: bool,  # the best path, in place of the sum over all
-        path: Indices | None,  # ragged: written if `best`, or else the tags whose loss is wanted
+        scores: _Scores,
+        path: Indices,
         scales: Array | None,  # (sequences,): the gradient of each loss
-        # These are written, but not for empty sequences or padding.
-        results: Array,  # (sequences,): the best score, or the loss, or with no path log Z
-        marginals: Array | None,  # like emissions; with `gradients`, their gradient
-        gradients: Array | None,  # (tags + 2, tags): of transitions as (to, from), start and end
+        *,
+        loss: Array,
+        grad_emissions: Array,
+        grad_shared: Array,  # (tags + 2, tags): of transitions as (to, from), start and end
         threads: int,
     ) -> None: ...
-    def run_linear_scan(
+    def crf_marginals(
+        self, schedule: Schedule, scores: _Scores, *, marginals: Array, log_z: Array, threads: int
+    ) -> None: ...
+    def crf_decode(
+        self, schedule: Schedule, scores: _Scores, *, path: Indices, score: Array, threads: int
+    ) -> None: ...
+    def linear_scan(
         self,
         schedule: Schedule,
         a: Array,
         b: Array,
         state: Array,  # updated
-        y: Array,  # written, but not its padding; with `grad_y`, the gradient of a
         *,
+        y: Array,  # written, but not its padding
         reverse: bool,
         threads: int,
-        grad_y: Array | None = None,
-        grad_b: Array | None = None,  # written, but not its padding
-        grad_state: Array | None = None,  # updated
     ) -> None: ...
-    def run_selective_scan(
+    def linear_scan_grad(
         self,
         schedule: Schedule,
-        # As `SelectiveScanGradients`. The forward pass needs a state, and updates it.
-        inputs: tuple[Array | None, ...],
-        y: Array,  # written, but not its padding; with `gradients`, its gradient, which is read
+        grad_y: Array,
+        a: Array,
+        b: Array,
+        state: Array,  # updated
         *,
+        grad_a: Array,  # written, but not its padding
+        grad_b: Array,  # likewise
+        grad_state: Array,  # updated
+        reverse: bool,
+        threads: int,
+    ) -> None: ...
+    def selective_scan(
+        self, schedule: Schedule, inputs: _Selective, *, y: Array, softplus: bool, threads: int
+    ) -> None:
+        """Updates the state, which must be given, and writes y but not its padding."""
+
+    def selective_scan_grad(
+        self,
+        schedule: Schedule,
+        grad_y: Array,
+        inputs: _Selective,
+        *,
+        # Written, but not their padding. The state's is updated; those of B and C are added to.
+        gradients: _Selective,
         softplus: bool,
         threads: int,
-        # Written, but not their padding. The state's is updated; those of B and C are added to.
-        gradients: tuple[Array | None, ...] | None = None,
     ) -> None: ...
     def run_dense(
         self,
@@ -155,6 +179,9 @@ class Kernels(Protocol):
         y: Array,  # (..., outputs): written, but not its padding
         slopes: Array | None,  # likewise: the activation's
         threads: int,
+    ) -> None: ...
+    def dense_deltas(
+        self, grad_y: Array, slopes: Array, *, deltas: Array, threads: int
     ) -> None: ...
     def add_dense_gradients(
         self,

@@ -1,7 +1,6 @@
 """The convolution along a sequence, whole or in pieces."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from .._checks import Array, clean, flag
 from .._dense.convolution import Windows
 from .._dense.spec import DenseSpec, conv1d_spec
-from .._lod import LoD, LoDLike, layout_of
+from .._lod import LoD, LoDLike, ShapeCache, layout_of
 from .._stream import Stream
 from .base import LayerT
 from .dense import Backward, DenseLayer
@@ -27,7 +26,7 @@ def _window_count(spec: DenseSpec, rows: int) -> int:
 
 
 def _windows_of(
-    spec: DenseSpec, shape: Shape, lod: LoDLike, batch_first: bool
+    shape: Shape, spec: DenseSpec, lod: LoDLike, batch_first: bool
 ) -> tuple[Windows, Shape, LoD | None]:
     """The windows of an x of this shape, and the result's shape and lod."""
     source = layout_of(shape, lod, batch_first)
@@ -46,7 +45,7 @@ def _windows_of(
     return Windows(source, target, spec.taps, spec.stride, spec.dilation, spec.before), shape, lod
 
 
-_recent_windows = lru_cache(maxsize=64)(_windows_of)  # a model on frames repeats a few shapes
+_recent_windows = ShapeCache(_windows_of)  # a model on frames repeats a few shapes
 
 
 class Conv1d(DenseLayer):
@@ -126,8 +125,8 @@ class Conv1d(DenseLayer):
         spec = self._spec
         x = clean("x", x, spec.dtype)
         if lod is None:
-            return x, _recent_windows(spec, x.shape, None, flag("batch_first", batch_first))
-        return x, _windows_of(spec, x.shape, lod, batch_first)
+            return x, _recent_windows[x.shape, spec, None, flag("batch_first", batch_first)]
+        return x, _windows_of(x.shape, spec, lod, batch_first)
 
 
 class Conv1dStream(Stream):

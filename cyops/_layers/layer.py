@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from .._arrays import any_overlap, copy_of
+from .._arrays import any_overlap, copy_of, new_state
 from .._checks import (
     Array,
     check_disjoint,
@@ -30,12 +30,6 @@ class LayerGradients(NamedTuple):
     x: Array
     state: State
     weights: dict[str, Array]
-
-
-def _copy_or_zeros(name: str, part: Any, dtype: np.dtype, shape: tuple[int, ...]) -> Array:
-    if part is None:
-        return np.zeros(shape, dtype)
-    return shaped(name, part, dtype, shape, "(layers * directions, batch, size)").copy()
 
 
 def _checked_streams(streams: ArrayLike, rows: int, count: int) -> Indices:
@@ -101,8 +95,6 @@ class RecurrentLayer(BaseLayer):
     def zero_state(self, batch: int) -> State:
         """The state before the first step of `batch` sequences or streams."""
         batch = integer("batch", batch, minimum=0)
-        if batch * self._cell_count * self._spec.hidden_size >= 2**59:  # NumPy raises ValueError
-            raise MemoryError(f"cannot allocate a state for a batch of {batch}")
         h, c = self._copy_state("state", None, batch)
         return h if c is None else (h, c)
 
@@ -190,14 +182,11 @@ class RecurrentLayer(BaseLayer):
 
     def _copy_state(self, name: str, state: State, batch: int) -> tuple[Array, Array | None]:
         """h and c for the stack to update; zeros for None."""
-        spec = self._spec
-        dtype = spec.dtype
+        dtype, meaning = self._spec.dtype, "(layers * directions, batch, size)"
         shape = (self._cell_count, batch, self._output_size)
         if not self._has_cell_state:
-            return _copy_or_zeros(name, state, dtype, shape), None
-        c_shape = (self._cell_count, batch, spec.hidden_size)
-        if state is None:
-            return np.zeros(shape, dtype), np.zeros(c_shape, dtype)
-        h, c = self._pair(name, state)
-        h = _copy_or_zeros(name + "[0]", h, dtype, shape)
-        return h, _copy_or_zeros(name + "[1]", c, dtype, c_shape)
+            return new_state(name, state, dtype, shape, meaning), None
+        h, c = (None, None) if state is None else self._pair(name, state)
+        h = new_state(name + "[0]", h, dtype, shape, meaning)
+        shape = (self._cell_count, batch, self._spec.hidden_size)
+        return h, new_state(name + "[1]", c, dtype, shape, meaning)

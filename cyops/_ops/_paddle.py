@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._activations import Activation
+from .._arrays import new_state
 from .._checks import Array, check_matrix, choice, clean, flag, shaped
 from .._lod import Layout, LoDLike, layout_of
 
@@ -54,6 +55,4 @@ def bias_row(bias: Array, widths: tuple[int, ...], meaning: str) -> Array:
 def initial_state(name: str, value: ArrayLike | None, layout: Layout, weight_h: Array) -> Array:
     """(1, sequences, hidden), a copy for the stack to update."""
     shape = (len(layout.lengths), len(weight_h))
-    if value is None:
-        return np.zeros((1, *shape), weight_h.dtype)
-    return shaped(name, value, weight_h.dtype, shape, "(sequences, hidden)")[None].copy()
+    return new_state(name, value, weight_h.dtype, shape, "(sequences, hidden)")[None]

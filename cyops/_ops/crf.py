@@ -1,11 +1,12 @@
 """The linear-chain conditional random field: its loss, gradients, marginals and best path."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arrays import empty, zeros
+from .._arrays import new_rows
 from .._checks import Array, any_array, check_shape, clean, compute_dtype, shaped, whole_numbers
 from .._kernels import KERNELS
 from .._lod import Indices, Layout, LoDLike, layout_of
@@ -25,48 +26,42 @@ class Chains(NamedTuple):
 
     layout: Layout
     emissions: Array
-    transitions: Any  # these three are arrays, or the memory of tensors
-    start: Any
-    end: Any
+    shared: Sequence[Any]  # transitions, start and end: arrays, or the memory of tensors
 
     def loss(self, path: Indices) -> Array:
-        return self._run(path=path)
+        kernels, loss, *batch = self._start()
+        kernels.crf_loss(*batch, path, loss=loss, threads=get_num_threads())
+        return loss
 
     def loss_and_grad(self, path: Indices, scales: Array | None = None) -> tuple[Array, Any]:
         """The gradients are those of `loss @ scales`."""
-        tags, grad = self.emissions.shape[-1], self._new_rows()
-        shared = np.zeros((tags + 2, tags), grad.dtype)
-        loss = self._run(path=path, scales=scales, marginals=grad, gradients=shared)
+        kernels, loss, *batch = self._start()
+        tags = self.emissions.shape[-1]
+        grad = new_rows(self.emissions.shape, loss.dtype, self.layout.has_padding)
+        shared = np.zeros((tags + 2, tags), loss.dtype)
+        kernels.crf_loss_and_grad(
+            *batch, path, scales, loss=loss, grad_emissions=grad, grad_shared=shared,
+            threads=get_num_threads(),
+        )  # fmt: skip
         return loss, CRFGradients(grad, shared[:tags].T.copy(), *map(np.array, shared[tags:]))
 
     def marginals(self) -> tuple[Array, Array]:
-        marginals = self._new_rows()
-        return marginals, self._run(marginals=marginals)
+        kernels, log_z, *batch = self._start()
+        marginals = new_rows(self.emissions.shape, log_z.dtype, self.layout.has_padding)
+        kernels.crf_marginals(*batch, marginals=marginals, log_z=log_z, threads=get_num_threads())
+        return marginals, log_z
 
     def decode(self) -> tuple[Indices, Array]:
+        kernels, score, *batch = self._start()
         path = np.empty(sum(self.layout.lengths.tolist()), np.int64)
-        return path, self._run(best=True, path=path)
+        kernels.crf_decode(*batch, path=path, score=score, threads=get_num_threads())
+        return path, score
 
-    def _new_rows(self) -> Array:
-        allocate = zeros if self.layout.has_padding else empty
-        return allocate(self.emissions.shape, self.emissions.dtype)
-
-    def _run(
-        self,
-        best: bool = False,
-        path: Indices | None = None,
-        scales: Array | None = None,
-        marginals: Array | None = None,
-        gradients: Array | None = None,
-    ) -> Array:
-        layout, *scores = self
+    def _start(self) -> tuple[Any, ...]:
+        """The kernels, a zero for each sequence, and the first two arguments of every pass."""
         kernels = KERNELS[self.emissions.dtype]
-        results = np.zeros(len(layout.lengths), self.emissions.dtype)
-        kernels.run_crf(
-            kernels.Schedule(layout), *scores, best=best, path=path, scales=scales, results=results,
-            marginals=marginals, gradients=gradients, threads=get_num_threads(),
-        )  # fmt: skip
-        return results
+        results = np.zeros(len(self.layout.lengths), self.emissions.dtype)
+        return kernels, results, kernels.Schedule(self.layout), (self.emissions, *self.shared)
 
 
 def _checked_chains(
@@ -91,7 +86,7 @@ def _checked_chains(
         np.zeros(tags, dtype) if edge is None else shaped(name, edge, dtype, (tags,), "(tags,)")
         for name, edge in (("start", start), ("end", end))
     ]
-    return Chains(layout, emissions, transitions, *edges)
+    return Chains(layout, emissions, (transitions, *edges))
 
 
 def checked_path(chains: Chains, tags: ArrayLike, batch_first: bool = False) -> Indices:

@@ -159,19 +159,22 @@ def ctc_align(
     `ctc_greedy_decode` get the rows that it took them from.
     """
     batch = _checked(logits, lod, labels, label_lod, blank, batch_first)
-    (start, stop, confidence, log_prob), dtype = aligned(*batch), batch[0].dtype
+    start, stop, confidence, log_prob = aligned(*batch, row_normalisers(batch[0]))
+    dtype = batch[0].dtype
     return CTCAlignment(
         start, stop, clean("confidence", confidence, dtype), clean("log_prob", log_prob, dtype)
     )
 
 
-def aligned(logits: Array, lod: LoD, labels: Indices, label_lod: LoD, blank: int) -> CTCAlignment:
+def aligned(
+    logits: Array, lod: LoD, labels: Indices, label_lod: LoD, blank: int, normalisers: Array
+) -> CTCAlignment:
     """Of checked arguments, in float64."""
     start, stop = np.empty_like(labels), np.empty_like(labels)
     confidence, log_prob = np.empty(len(labels)), np.empty(len(lod))
     FLOAT64.ctc_align(
         logits,
-        row_normalisers(logits),
+        normalisers,
         offsets=lod.offsets,
         labels=labels,
         label_offsets=label_lod.offsets,

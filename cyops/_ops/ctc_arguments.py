@@ -19,7 +19,7 @@ def checked_blank(blank: int, classes: int, of: str) -> int:
         raise ValueError(
             f"blank must be at least {-classes}, for the {classes} classes of {of}, got {blank}"
         )
-    return blank % classes
+    return blank + classes if blank < 0 else blank
 
 
 def warn_of_probabilities(name: str, rows: Array) -> None:

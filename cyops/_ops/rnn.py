@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arrays import empty
+from .._arrays import empty, new_state
 from .._checks import Array, choice, clean, compute_dtype, flag, integer, shaped
 from .._lod import layout_of
 from .._recurrent.kinds import NONLINEARITIES, CellWeights, Formula
@@ -84,14 +84,11 @@ class _Network:
 
     def state(self, name: str, value: ArrayLike | None) -> Array:
         """A copy for the stack to update. A single cell's may lack the first axis."""
-        if value is None:
-            return np.zeros(self.state_shape, self.dtype)
-        state = clean(name, value, self.dtype)
-        if self.state_shape != (1, *state.shape):
-            shaped(
-                name, state, self.dtype, self.state_shape, "(layers * directions, batch, hidden)"
-            )
-        return state.reshape(self.state_shape).copy()
+        if value is not None:
+            value = clean(name, value, self.dtype)
+            value = value[None] if self.state_shape == (1, *value.shape) else value
+        meaning = "(layers * directions, batch, hidden)"
+        return new_state(name, value, self.dtype, self.state_shape, meaning)
 
     def upper_inputs(self, reserve_space: Array) -> list[Array]:
         """The outputs of all layers but the last. The reverse direction's states run backwards."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arrays import empty, zeros
+from .._arrays import empty, new_rows
 from .._checks import (
     Array,
     check_disjoint,
@@ -17,7 +17,7 @@ from .._checks import (
     integer,
 )
 from .._kernels import KERNELS
-from .._lod import Layout, LoDLike, layout_of
+from .._lod import Layout, LoDLike, check_sequences, layout_of
 from .._threads import get_num_threads
 
 
@@ -28,15 +28,13 @@ class RowConvGradients(NamedTuple):
     weight: Array
 
 
-def _layout(x: Array, lod: LoDLike, weight: Array, batch_first: bool) -> Layout:
-    shape = x.shape
-    layout = layout_of(shape, lod, batch_first)
-    if weight.shape[1:] != shape[-1:]:
+def check_shapes(x: tuple[int, ...], weight: tuple[int, ...]) -> None:
+    check_sequences("x", x)
+    if weight[1:] != x[-1:]:
         raise ValueError(
-            f"weight must have shape (context, features) with the {shape[-1]} features of x, "
-            f"got {weight.shape}"
+            f"weight must have shape (context, features) with the {x[-1]} features of x, "
+            f"got {weight}"
         )
-    return layout
 
 
 def checked_past(past: Any, context: int) -> int:
@@ -62,7 +60,7 @@ def _check_out(name: str, out: Array, like: Array, **others: ArrayLike | None) -
 def _target(out: Array | None, x: Array, layout: Layout, accumulate: bool) -> Array:
     """Where a result shaped like `x` goes, with the padding, which the kernel skips, done."""
     if out is None:
-        return (zeros if layout.has_padding else empty)(x.shape, x.dtype)
+        return new_rows(x.shape, x.dtype, layout.has_padding)
     if layout.has_padding and not accumulate:
         out.fill(0)
     return out
@@ -105,7 +103,8 @@ def row_conv(
     if not _are_ready(x, weight):
         dtype = compute_dtype(x=x, weight=weight)
         rows, taps = clean("x", x, dtype), clean("weight", weight, dtype)
-    layout, past = _layout(rows, lod, taps, batch_first), checked_past(past, len(taps))
+    check_shapes(rows.shape, taps.shape)
+    layout, past = layout_of(rows.shape, lod, batch_first), checked_past(past, len(taps))
     if accumulate is not False:
         accumulate = _adds(accumulate, out)
     if out is not None:
@@ -148,7 +147,8 @@ def row_conv_grad(
         dtype = compute_dtype(grad_out=grad_out, x=x, weight=weight)
         rows, taps = clean("x", x, dtype), clean("weight", weight, dtype)
         signal = clean("grad_out", grad_out, dtype)
-    layout, past = _layout(rows, lod, taps, batch_first), checked_past(past, len(taps))
+    check_shapes(rows.shape, taps.shape)
+    layout, past = layout_of(rows.shape, lod, batch_first), checked_past(past, len(taps))
     check_shape("grad_out", signal, rows.shape, "x.shape")
     if accumulate is not False:
         accumulate = _adds(accumulate, out)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arrays import copy_of, empty, zeros
+from .._arrays import new_rows, new_state, zeros
 from .._checks import Array, clean, compute_dtype, flag, shaped
 from .._kernels import KERNELS
 from .._lod import Layout, LoDLike, layout_of
@@ -34,39 +34,28 @@ class SelectiveScanGradients(NamedTuple):
     state: Array
 
 
+Shapes = dict[str, tuple[tuple[int, ...], str]]  # that each array must have, and what they mean
+
+
 def _sequences(
     name: str, value: ArrayLike, lod: LoDLike, batch_first: bool, dtype: np.dtype
 ) -> tuple[Array, Layout]:
     rows = clean(name, value, dtype)
-    if rows.ndim not in (2, 3):
-        hint = f"; for one channel, pass {name}[:, None]" if rows.ndim == 1 else ""
-        raise ValueError(
-            f"{name} must be ragged, (rows, channels), or padded, (steps, batch, channels), "
-            f"got shape {rows.shape}{hint}"
-        )
     return rows, layout_of(rows.shape, lod, batch_first, data=name)
 
 
-def _new_state(
-    name: str, value: ArrayLike | None, dtype: np.dtype, shape: tuple[int, ...]
-) -> Array:
-    """For a kernel to update."""
-    if value is None:
-        return zeros(shape, dtype)
-    meaning = "(batch, channels)" if len(shape) == 2 else "(batch, channels, N)"
-    return copy_of(shaped(name, value, dtype, shape, meaning), dtype)
-
-
-def _new_rows(like: Array, layout: Layout) -> Array:
-    return (zeros if layout.has_padding else empty)(like.shape, like.dtype)
+def linear_shapes(b: tuple[int, ...], batch: int) -> Shapes:
+    state = (batch, b[-1]), "(batch, channels)"
+    return {"a": (b, "b.shape"), "b": (b, "b.shape"), "state": state}
 
 
 def _linear_inputs(
     a: ArrayLike, b: ArrayLike, lod: LoDLike, state: Any, batch_first: bool, dtype: np.dtype
-) -> tuple[Layout, Array, Array, Array]:
+) -> tuple[Layout, Shapes, Array, Array, Array]:
     b, layout = _sequences("b", b, lod, batch_first, dtype)
-    state = _new_state("state", state, dtype, (len(layout.lengths), b.shape[-1]))
-    return layout, shaped("a", a, dtype, b.shape, "b.shape"), b, state
+    shapes = linear_shapes(b.shape, len(layout.lengths))
+    state = new_state("state", state, dtype, *shapes["state"])
+    return layout, shapes, shaped("a", a, dtype, *shapes["a"]), b, state
 
 
 def linear_scan(
@@ -84,10 +73,10 @@ def linear_scan(
     `h` starts from `state`, (batch, channels), or from zero. `reverse` starts at the last row.
     """
     dtype = compute_dtype(a=a, b=b, state=state)
-    layout, a, b, state = _linear_inputs(a, b, lod, state, batch_first, dtype)
-    y, kernels = _new_rows(b, layout), KERNELS[dtype]
-    kernels.run_linear_scan(
-        kernels.Schedule(layout), a, b, state, y, reverse=flag("reverse", reverse),
+    layout, _, a, b, state = _linear_inputs(a, b, lod, state, batch_first, dtype)
+    y, kernels = new_rows(b.shape, dtype, layout.has_padding), KERNELS[dtype]
+    kernels.linear_scan(
+        kernels.Schedule(layout), a, b, state, y=y, reverse=flag("reverse", reverse),
         threads=get_num_threads(),
     )  # fmt: skip
     return y, state
@@ -106,21 +95,19 @@ def linear_scan_grad(
 ) -> LinearScanGradients:
     """The gradients of `linear_scan`, given those of its two results."""
     dtype = compute_dtype(grad_y=grad_y, a=a, b=b, state=state, grad_state=grad_state)
-    layout, a, b, state = _linear_inputs(a, b, lod, state, batch_first, dtype)
-    grad_y = shaped("grad_y", grad_y, dtype, b.shape, "b.shape")
-    grad_state = _new_state("grad_state", grad_state, dtype, state.shape)
-    grad_a, grad_b, kernels = _new_rows(a, layout), _new_rows(b, layout), KERNELS[dtype]
-    kernels.run_linear_scan(
-        kernels.Schedule(layout), a, b, state, grad_a, reverse=flag("reverse", reverse),
-        grad_y=grad_y, grad_b=grad_b, grad_state=grad_state, threads=get_num_threads(),
+    layout, shapes, a, b, state = _linear_inputs(a, b, lod, state, batch_first, dtype)
+    grad_y = shaped("grad_y", grad_y, dtype, *shapes["b"])
+    grad_state = new_state("grad_state", grad_state, dtype, *shapes["state"])
+    grad_a, grad_b = [new_rows(b.shape, dtype, layout.has_padding) for _ in range(2)]
+    kernels = KERNELS[dtype]
+    kernels.linear_scan_grad(
+        kernels.Schedule(layout), grad_y, a, b, state, grad_a=grad_a, grad_b=grad_b,
+        grad_state=grad_state, reverse=flag("reverse", reverse), threads=get_num_threads(),
     )  # fmt: skip
     return LinearScanGradients(grad_a, grad_b, grad_state)
 
 
-def selective_shapes(
-    u: tuple[int, ...], A: tuple[int, ...], batch: int
-) -> dict[str, tuple[tuple[int, ...], str]]:
-    """Given those of u and A: the shape that each array must have, and what it means."""
+def selective_shapes(u: tuple[int, ...], A: tuple[int, ...], batch: int) -> Shapes:
     if len(A) != 2:
         raise ValueError(f"A must be 2-D, (channels, N), got shape {A}")
     *rows, channels = u
@@ -134,7 +121,7 @@ def selective_shapes(
 
 def _selective_inputs(
     arrays: tuple[Any, ...], lod: LoDLike, batch_first: bool, **upstream: Any
-) -> tuple[Layout, SelectiveScanGradients]:
+) -> tuple[Layout, Shapes, SelectiveScanGradients]:
     """The arrays come in the order of their gradients, and leave with the same names."""
     given = dict(zip(SelectiveScanGradients._fields, arrays, strict=True))
     dtype = compute_dtype(**given, **upstream)
@@ -144,7 +131,7 @@ def _selective_inputs(
     for name, shape in shapes.items():
         if given[name] is not None or name not in ("D", "z", "delta_bias", "state"):
             given[name] = shaped(name, given[name], dtype, *shape)
-    return layout, SelectiveScanGradients(**given)
+    return layout, shapes, SelectiveScanGradients(**given)
 
 
 def selective_scan(
@@ -172,12 +159,12 @@ def selective_scan(
     `A` is real, (channels, N). `h` starts from `state`, (batch, channels, N), or from zero.
     """
     arrays = (u, delta, A, B, C, D, z, delta_bias, state)
-    layout, inputs = _selective_inputs(arrays, lod, batch_first)
-    dtype, shape = inputs.u.dtype, (len(layout.lengths), *inputs.A.shape)
-    inputs = inputs._replace(state=_new_state("state", inputs.state, dtype, shape))
-    y, kernels = _new_rows(inputs.u, layout), KERNELS[dtype]
-    kernels.run_selective_scan(
-        kernels.Schedule(layout), inputs, y, softplus=flag("delta_softplus", delta_softplus),
+    layout, shapes, inputs = _selective_inputs(arrays, lod, batch_first)
+    dtype = inputs.u.dtype
+    inputs = inputs._replace(state=new_state("state", inputs.state, dtype, *shapes["state"]))
+    y, kernels = new_rows(inputs.u.shape, dtype, layout.has_padding), KERNELS[dtype]
+    kernels.selective_scan(
+        kernels.Schedule(layout), inputs, y=y, softplus=flag("delta_softplus", delta_softplus),
         threads=get_num_threads(),
     )  # fmt: skip
     return y, inputs.state
@@ -205,20 +192,22 @@ def selective_scan_grad(
     It runs the recurrence again from checkpoints, so no array of rows * channels * N exists.
     """
     arrays = (u, delta, A, B, C, D, z, delta_bias, state)
-    layout, inputs = _selective_inputs(
+    layout, shapes, inputs = _selective_inputs(
         arrays, lod, batch_first, grad_y=grad_y, grad_state=grad_state
     )
-    dtype, shape = inputs.u.dtype, (len(layout.lengths), *inputs.A.shape)
-    grad_y = shaped("grad_y", grad_y, dtype, inputs.u.shape, "u.shape")
-    gradients: dict[str, Any] = {"state": _new_state("grad_state", grad_state, dtype, shape)}
-    for name, like in zip(inputs._fields[:-1], inputs, strict=False):
-        if like is None or name in ("u", "delta", "z"):
-            gradients[name] = None if like is None else _new_rows(like, layout)
-        else:  # a sum
+    dtype = inputs.u.dtype
+    grad_y = shaped("grad_y", grad_y, dtype, *shapes["u"])
+    gradients: dict[str, Any] = dict.fromkeys(shapes)
+    for name, like in zip(inputs._fields, inputs, strict=True):
+        if name == "state":
+            gradients[name] = new_state("grad_state", grad_state, dtype, *shapes[name])
+        elif like is not None and name in ("u", "delta", "z"):
+            gradients[name] = new_rows(like.shape, dtype, layout.has_padding)
+        elif like is not None:  # a sum
             gradients[name] = zeros(like.shape, dtype)
     results, kernels = SelectiveScanGradients(**gradients), KERNELS[dtype]
-    kernels.run_selective_scan(
-        kernels.Schedule(layout), inputs, grad_y, gradients=results,
+    kernels.selective_scan_grad(
+        kernels.Schedule(layout), grad_y, inputs, gradients=results,
         softplus=flag("delta_softplus", delta_softplus), threads=get_num_threads(),
     )  # fmt: skip
     return results

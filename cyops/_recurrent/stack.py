@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._arrays import empty, zeros
+from .._arrays import empty, new_rows
 from .._checks import Array
 from .._kernels import FLOAT32, KERNELS
 from .._lod import Indices, Layout
@@ -52,7 +52,7 @@ class Stack:
         self.width = len(directions) * weights[0].weight_hh.shape[1]
         self._kernels = KERNELS[self.dtype]
         threads = get_num_threads()
-        self._layers = self._kernels.pack_layers(directions, weights, single_step, threads)
+        self.layers = self._kernels.pack_layers(directions, weights, single_step, threads)
 
     def forward(
         self,
@@ -86,7 +86,7 @@ class Stack:
         tape = self._new_tape(inputs[0], schedule)
         for place, given in zip(self._upper_inputs(inputs[0], tape), inputs[1:], strict=True):
             place[...] = given
-        self._kernels.fill_elman_tape(self._layers[0][0], schedule, h=h, trace=trace, tape=tape)
+        self._kernels.fill_elman_tape(self.layers[0][0], schedule, h=h, trace=trace, tape=tape)
         return tape
 
     def backward(
@@ -112,10 +112,12 @@ class Stack:
         upstream: Array | None = grad_y
         grad_weights: list[CellWeights] = []
         threads = get_num_threads()
-        allocate = zeros if schedule.has_padding else empty
-        for layer in reversed(range(len(self._layers))):
-            cells, x = self._layers[layer], inputs[layer]
-            parts = [allocate(x.shape, self.dtype) if need_x or layer else None for _ in cells]
+        for layer in reversed(range(len(self.layers))):
+            cells, x = self.layers[layer], inputs[layer]
+            parts = [
+                new_rows(x.shape, self.dtype, schedule.has_padding) if need_x or layer else None
+                for _ in cells
+            ]
             grad_weights[:0] = self._kernels.run_backward(
                 cells,
                 schedule,
@@ -139,15 +141,14 @@ class Stack:
     def _forward(
         self, x: Array, schedule: "Schedule", h: Array, c: Array | None, trace: Any, tape: Any
     ) -> Array:
-        allocate = zeros if schedule.has_padding else empty  # the kernels write no padding
-        y = allocate((*x.shape[:-1], self.width), self.dtype)
-        outputs = [y] * len(self._layers)  # a one-way layer works in place
+        y = new_rows((*x.shape[:-1], self.width), self.dtype, schedule.has_padding)
+        outputs = [y] * len(self.layers)  # a one-way layer works in place
         if tape is not None:
             outputs[:-1] = self._upper_inputs(x, tape)
         elif len(self._directions) == 2 and len(outputs) > 1:
             outputs[-2::-2] = [empty(y.shape, self.dtype)] * (len(outputs) // 2)
         self._kernels.run_forward(
-            self._layers,
+            self.layers,
             schedule,
             x=x,
             outputs=outputs,
@@ -162,12 +163,12 @@ class Stack:
     def _new_tape(self, x: Array, schedule: "Schedule") -> Array:
         rows, outputs = self.weights[0].weight_hh.shape
         units = rows // len(self._directions[0].gate_order)
-        per_step, per_row = tape_widths(self._directions, len(self._layers), units, outputs)
+        per_step, per_row = tape_widths(self._directions, len(self.layers), units, outputs)
         return empty((schedule.rows * per_step + math.prod(x.shape[:-1]) * per_row,), self.dtype)
 
     def _upper_inputs(self, x: Array, tape: Array) -> list[Array]:
         """The inputs of all layers but the first, which lie at the tape's end."""
-        if len(self._layers) == 1:
+        if len(self.layers) == 1:
             return []
-        shape = (len(self._layers) - 1, *x.shape[:-1], self.width)
+        shape = (len(self.layers) - 1, *x.shape[:-1], self.width)
         return list(tape[len(tape) - math.prod(shape) :].reshape(shape))

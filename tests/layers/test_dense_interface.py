@@ -82,7 +82,7 @@ def test_a_stream_keeps_its_weights():
         ({"activation": "gelu"}, ValueError, "activation must be one of"),
         ({"bias": "False"}, TypeError, "bias must be True or False"),
         ({"dtype": np.float16}, ValueError, "dtype must be float32 or float64"),
-        ({"in_channels": 10**12, "out_channels": 10**12}, MemoryError, "cannot allocate"),
+        ({"in_channels": 10**12, "out_channels": 10**12}, ValueError, "dimension exceeded"),
     ],
 )
 def test_bad_options(options, error, message):

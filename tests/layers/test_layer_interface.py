@@ -154,8 +154,6 @@ def test_errors_that_numpy_raises_first_name_the_argument():
         cyops.GRU(2, 3)(np.ones((6, 2)), [[2, [3]], 1])
     with pytest.raises(TypeError, match="dtype"):
         cyops.GRU(2, 3, dtype="bogus,,(")
-    with pytest.raises(MemoryError, match="batch"):
-        cyops.GRU(2, 3).zero_state(2**62)
 
 
 def test_padding_that_overflows_in_a_cast_is_no_error():

@@ -134,7 +134,7 @@ def test_a_bad_number_stays_in_its_own_sequence(name, poison):
     call.arrays[0][4] = poison
     (got, *_), (gradient, *_) = both_passes(call, LENGTHS)
     assert not np.isfinite(got).all() or poison == np.inf
-    kept = [0, 2, 3, 4, 5] if name == "ctc" else others
+    kept = [0, 2, 3, 4, 5] if name in ("ctc", "crf") else others
     assert_same_bits([got[kept], gradient[others]], [want[kept], want_gradient[others]])
 
 

@@ -98,7 +98,7 @@ def test_same_bits_on_any_threads(lengths):
 @pytest.mark.parametrize(
     ("a", "b", "message"),
     [
-        (np.ones(3), np.ones(3), r"b must be ragged.*for one channel, pass b\[:, None\]"),
+        (np.ones(3), np.ones(3), r"b must be ragged.*for one feature, pass b\[:, None\]"),
         (0.9, np.ones((3, 1)), r"a must have shape b.shape = \(3, 1\), got \(\)"),
     ],
 )

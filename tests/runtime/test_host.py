@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import threadpoolctl
 from support import assert_same_bits, leaves, run_python, threads, workload
+from support.kernel_calls import ENTRIES, kernel_calls
 from support.models import model, random_input
 
 import cyops
@@ -26,6 +27,14 @@ needs_shared_openmp = pytest.mark.skipif(
     not host.OPENMP or sys.platform == "win32", reason="needs an OpenMP library that others can see"
 )
 PRINT_THREADS = "import cyops; print(cyops.get_num_threads())"
+
+
+def test_the_workload_reaches_every_kernel():
+    with kernel_calls() as calls:
+        workload.run_all()
+    only_for_tests, only_for_pytorch = {"assign", "bare_product", "fma_loop"}, "padded_ctc_"
+    missed = ENTRIES - only_for_tests - {name for name, _ in calls}
+    assert {name for name in missed if not name.startswith(only_for_pytorch)} == set()
 
 
 @pytest.mark.parametrize(
@@ -164,7 +173,7 @@ def test_a_limit_that_is_set_again_after_set_num_threads_applies():
 
 
 @needs_shared_openmp
-def test_a_limit_set_through_openmp_is_overruled_until_it_is_lifted():
+def test_a_limit_set_through_openmp_is_overruled_and_another_applies():
     code = """
         import ctypes, cyops
         from concurrent.futures import ThreadPoolExecutor
@@ -172,7 +181,7 @@ def test_a_limit_set_through_openmp_is_overruled_until_it_is_lifted():
         set_limit(1)
         cyops.set_num_threads(3)
         assert ThreadPoolExecutor().submit(cyops.get_num_threads).result() == 3
-        for limit, want in [(1, 3), (4, 3), (1, 1)]:
+        for limit, want in [(1, 3), (4, 3), (2, 2), (8, 3)]:
             set_limit(limit)
             assert cyops.get_num_threads() == want
     """

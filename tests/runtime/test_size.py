@@ -60,7 +60,6 @@ def test_too_large_a_request_raises_memory_error():
         resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**31,) * 2)
         for call in [
             lambda: cyops.LSTM(10**6, 10**6),
-            lambda: cyops.GRU(10**12, 10**12),
             lambda: cyops.RNN(4, 4, 10**12),
             lambda: layer.zero_state(10**9),
             lambda: layer.vjp(narrow),

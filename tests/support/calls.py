@@ -115,6 +115,27 @@ def ctc(draw, lengths, inputs, units):
     )
 
 
+def crf(draw, lengths, inputs, units):
+    tags = np.arange(sum(lengths)) % units
+
+    def loss(lod, x, transitions, start, end):
+        return [cyops.crf_loss(x, lod, tags, transitions, start=start, end=end)]
+
+    def backward(g, lod, x, transitions, start, end):
+        """The shared gradients are sums, so each sequence is weighted in a call of its own."""
+        options = {"transitions": transitions, "start": start, "end": end}
+        _, (grad_x, *shared) = cyops.crf_loss_and_grad(x, lod, tags, **options)
+        scales, shared = np.asarray(g[0]), [np.zeros_like(part) for part in shared]
+        if len(lengths) < 100:  # the tests of larger batches read only the first gradient
+            parts = [cyops.unpack(np.asarray(part), lod) for part in (x, tags)]
+            for scale, rows, own in zip(scales, *parts, strict=True):
+                alone = cyops.crf_loss_and_grad(rows, None, own, **options)[1]
+                shared = [a + scale * b for a, b in zip(shared, alone[1:], strict=True)]
+        return [grad_x * np.repeat(scales, lengths)[:, None], *shared]
+
+    return Call(draw((sum(lengths), units), (units, units), (units,), (units,)), loss, backward)
+
+
 def layer_call(name):
     def make(draw, lengths, inputs, units):
         (x,) = draw((sum(lengths), inputs))
@@ -171,7 +192,7 @@ CALLS = {
     make.__name__: make
     for make in (fusion_lstm, fusion_gru, rnn, row_conv, log_softmax, ctc, linear, conv1d)
 }
-CALLS |= {make.__name__: make for make in (causal_conv, linear_scan, selective_scan)}
+CALLS |= {make.__name__: make for make in (causal_conv, linear_scan, selective_scan, crf)}
 CALLS |= {
     name: layer_call(name) for name in ("lstm-both-ways", "lstm-projected", "gru", "rnn-relu")
 }

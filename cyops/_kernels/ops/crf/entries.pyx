@@ -1,4 +1,4 @@
-# The entry of the linear-chain CRF: a batch falls into groups, and those are dealt out to tasks.
+# The entries of the linear-chain CRF: a batch falls into groups, and those are dealt out to tasks.
 
 cdef enum:
     CRF_MOST_TASKS = 32  # with gradients, as each has its own (tags, tags)
@@ -88,33 +88,61 @@ cdef void crf_place_job(CrfJob* job, Arena* arena, int threads) noexcept:
     job.workspaces = <char*>take_bytes(arena, threads * job.workspace_size)
 
 
-def run_crf(
-    Schedule schedule, emissions, transitions, start, end, *, bint best, path, scales, results,
-    marginals, gradients, int threads,
-):
+cdef CrfJob crf_job(Schedule schedule, scores, results) except *:
+    """A job that only finds log Z. Each entry adds what its own pass reads and writes."""
     cdef CrfJob job
+    memset(&job, 0, sizeof(job))
+    emissions, transitions, start, end = scores
     job.batch = &schedule.batch
-    if job.batch.rows == 0:
-        return
-    job.best = best
     job.emissions = rows_of(emissions)
     job.scores.tags = job.emissions.stride
     job.scores.transitions = rows_of(transitions).data
     job.scores.start = rows_of(start).data
     job.scores.end = rows_of(end).data
-    job.path = <int64_t*>view_of(path).data
-    job.scales = rows_of(scales).data
     job.results = rows_of(results).data
-    job.marginals = rows_of(marginals)
-    job.gradients = rows_of(gradients).data
-    threads = crf_divide(&job, threads)
+    return job
 
+
+cdef crf_run(CrfJob* job, int threads):
+    if job.batch.rows == 0:
+        return
+    threads = crf_divide(job, threads)
     cdef Arena arena = Arena(0)
-    crf_place_job(&job, &arena, threads)
+    crf_place_job(job, &arena, threads)
     cdef Buffer memory = Buffer(arena.next)
     arena.next = <uintptr_t>memory.data
-    crf_place_job(&job, &arena, threads)
+    crf_place_job(job, &arena, threads)
     with nogil:
-        run_tasks(crf_prepare, &job, 1, 1)
-        run_tasks(crf_task, &job, job.tasks, threads)
-        run_tasks(crf_add_tasks, &job, job.gradients != NULL, 1)
+        run_tasks(crf_prepare, job, 1, 1)
+        run_tasks(crf_task, job, job.tasks, threads)
+        run_tasks(crf_add_tasks, job, job.gradients != NULL, 1)
+
+
+def crf_loss(Schedule schedule, scores, path, *, loss, int threads):
+    cdef CrfJob job = crf_job(schedule, scores, loss)
+    job.path = <int64_t*>view_of(path).data
+    crf_run(&job, threads)
+
+
+def crf_loss_and_grad(
+    Schedule schedule, scores, path, scales, *, loss, grad_emissions, grad_shared, int threads
+):
+    cdef CrfJob job = crf_job(schedule, scores, loss)
+    job.path = <int64_t*>view_of(path).data
+    job.scales = rows_of(scales).data
+    job.marginals = rows_of(grad_emissions)
+    job.gradients = rows_of(grad_shared).data
+    crf_run(&job, threads)
+
+
+def crf_marginals(Schedule schedule, scores, *, marginals, log_z, int threads):
+    cdef CrfJob job = crf_job(schedule, scores, log_z)
+    job.marginals = rows_of(marginals)
+    crf_run(&job, threads)
+
+
+def crf_decode(Schedule schedule, scores, *, path, score, int threads):
+    cdef CrfJob job = crf_job(schedule, scores, score)
+    job.best = True
+    job.path = <int64_t*>view_of(path).data
+    crf_run(&job, threads)

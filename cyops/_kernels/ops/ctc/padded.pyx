@@ -147,7 +147,7 @@ cdef PaddedCtcJob padded_ctc_job(const real[:, :, :] scores, batch, posteriors) 
     return job
 
 
-def padded_ctc_loss(scores, tuple batch, *, real[::1] loss, posteriors, int threads):
+def padded_ctc_loss(scores, batch, *, real[::1] loss, posteriors, int threads):
     cdef PaddedCtcJob job = padded_ctc_job(scores, batch, posteriors)
     cdef CtcLattice lattice
     cdef size_t most_bytes = 0
@@ -166,7 +166,7 @@ def padded_ctc_loss(scores, tuple batch, *, real[::1] loss, posteriors, int thre
 
 
 def padded_ctc_grad(
-    scores, tuple batch, *, posteriors, const real[::1] scales, real[:, :, ::1] grad, int threads
+    scores, batch, *, posteriors, const real[::1] scales, real[:, :, ::1] grad, int threads
 ):
     cdef PaddedCtcJob job = padded_ctc_job(scores, batch, posteriors)
     job.scales = &scales[0]

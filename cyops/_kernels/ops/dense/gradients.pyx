@@ -76,6 +76,30 @@ cdef void dense_gradient_task(void* given, Py_ssize_t index, int thread) noexcep
                 store_up_to(job.bias + unit, product.rows, total)
 
 
+cdef struct DeltaJob:
+    const real* grad_y
+    const real* slopes
+    real* deltas
+    Py_ssize_t size
+
+
+cdef void multiply_share(void* given, int thread, int threads) noexcept nogil:
+    cdef const DeltaJob* job = <DeltaJob*>given
+    cdef Range own = share(job.size, thread, threads)
+    cdef Py_ssize_t i
+    for i in range(own.start, own.stop):
+        job.deltas[i] = job.grad_y[i] * job.slopes[i]
+
+
+def dense_deltas(grad_y, slopes, *, deltas, int threads):
+    """NumPy's product would follow the caller's floating-point mode."""
+    cdef DeltaJob job = DeltaJob(
+        rows_of(grad_y).data, rows_of(slopes).data, rows_of(deltas).data, deltas.size
+    )
+    with nogil:
+        run_team(multiply_share, &job, useful_threads(threads, job.size))
+
+
 def add_dense_gradients(x, windows, deltas, *, grad_weight, grad_bias, int threads):
     cdef DenseGradientJob job
     describe_windows(&job.windows, x, windows)

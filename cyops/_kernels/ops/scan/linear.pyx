@@ -16,8 +16,9 @@ cdef struct ScanJob:
     Rows state, grad_state
     real* a
     real* b
-    real* y       # in the backward pass, the gradient of a
-    real* grad_y  # NULL in the forward pass
+    real* y       # of the forward pass; the rest are of the backward pass
+    real* grad_y
+    real* grad_a
     real* grad_b
 
 
@@ -33,8 +34,9 @@ cdef inline void scan_vector(
     result = madd(a, before, load_up_to(job.b + at, left, 0))
     store(carried, result)
     if kind == SCAN_GRAD_A:
-        result = before * load_up_to(job.grad_b + at, left, 0)
-    store_up_to(job.y + at, left, result)
+        store_up_to(job.grad_a + at, left, before * load_up_to(job.grad_b + at, left, 0))
+    else:
+        store_up_to(job.y + at, left, result)
 
 
 cdef inline void scan_sweep(
@@ -71,21 +73,21 @@ cdef void scan_task(void* given, Py_ssize_t task, int _thread) noexcept nogil:
         scan_sweep(&job, SCAN_GRAD_A, sequence, own, job.state)
 
 
-def run_linear_scan(
-    Schedule schedule, a, b, state, y, *, bint reverse, int threads, grad_y=None, grad_b=None,
-    grad_state=None,
-):
+cdef ScanJob scan_job(Schedule schedule, a, b, state, bint reverse) except *:
     cdef ScanJob job
+    memset(&job, 0, sizeof(job))
     job.batch = &schedule.batch
     job.reverse = reverse
-    job.state, job.grad_state = rows_of(state), rows_of(grad_state)
-    job.a, job.b, job.y = rows_of(a).data, rows_of(b).data, rows_of(y).data
-    job.grad_y, job.grad_b = rows_of(grad_y).data, rows_of(grad_b).data
+    job.a, job.b, job.state = rows_of(a).data, rows_of(b).data, rows_of(state)
     job.channels = job.state.stride
+    return job
+
+
+cdef void scan_run(ScanJob* job, int sweeps, int threads) noexcept:
     if job.batch.rows == 0 or job.channels == 0:
         return
     cdef double work = <double>job.batch.rows * ceil_div(job.channels, LANES) * SCAN_MOVE
-    threads = useful_threads(threads, work if grad_y is None else 2 * work)
+    threads = useful_threads(threads, sweeps * work)
     # Panels are wide, for the memory's sake, but the longest sequence must not hold up the rest.
     cdef Py_ssize_t panels = max(
         ceil_div(job.channels, SCAN_VECTORS * LANES),
@@ -94,4 +96,19 @@ def run_linear_scan(
     job.panel = ceil_div(ceil_div(job.channels, panels), LINE_REALS) * LINE_REALS
     job.panels = ceil_div(job.channels, job.panel)
     with nogil:
-        run_tasks(scan_task, &job, job.batch.count * job.panels, threads)
+        run_tasks(scan_task, job, job.batch.count * job.panels, threads)
+
+
+def linear_scan(Schedule schedule, a, b, state, *, y, bint reverse, int threads):
+    cdef ScanJob job = scan_job(schedule, a, b, state, reverse)
+    job.y = rows_of(y).data
+    scan_run(&job, 1, threads)
+
+
+def linear_scan_grad(
+    Schedule schedule, grad_y, a, b, state, *, grad_a, grad_b, grad_state, bint reverse, int threads
+):
+    cdef ScanJob job = scan_job(schedule, a, b, state, reverse)
+    job.grad_y, job.grad_state = rows_of(grad_y).data, rows_of(grad_state)
+    job.grad_a, job.grad_b = rows_of(grad_a).data, rows_of(grad_b).data
+    scan_run(&job, 2, threads)

@@ -152,23 +152,42 @@ cdef SelectiveArrays selective_arrays(arrays) except *:
     )
 
 
-def run_selective_scan(Schedule schedule, inputs, y, *, bint softplus, int threads, gradients=None):
+cdef SelectiveJob selective_job(Schedule schedule, inputs, bint softplus) except *:
     cdef SelectiveJob job
-    cdef SelectiveArrays arrays = selective_arrays(inputs)
-    job.scan = SelectiveScan(
-        &schedule.batch, arrays.u.stride, arrays.A.stride, softplus, arrays, rows_of(y)
-    )
-    if schedule.batch.rows == 0 or job.scan.channels == 0:
+    memset(&job, 0, sizeof(job))
+    job.scan.batch = &schedule.batch
+    job.scan.inputs = selective_arrays(inputs)
+    job.scan.channels, job.scan.orders = job.scan.inputs.u.stride, job.scan.inputs.A.stride
+    job.scan.softplus = softplus
+    return job
+
+
+cdef selective_run(SelectiveJob* job, int threads):
+    if job.scan.batch.rows == 0 or job.scan.channels == 0:
         return
-    job.backward = gradients is not None
-    job.results = selective_arrays(gradients) if job.backward else arrays
-    job.band_size = inputs.B.size
-    threads = selective_divide(&job, threads)
-    cdef Buffer memory = Buffer(selective_place(&job, threads, NULL))
-    selective_place(&job, threads, memory.data)
+    threads = selective_divide(job, threads)
+    cdef Buffer memory = Buffer(selective_place(job, threads, NULL))
+    selective_place(job, threads, memory.data)
     with nogil:
         memset(memory.data, 0, <char*>job.workspaces - memory.data)
-        run_tasks(selective_task, &job, job.shares * job.bands, threads)
+        run_tasks(selective_task, job, job.shares * job.bands, threads)
         if job.backward:
             threads = useful_threads(threads, <char*>job.workspaces - memory.data >> 2)
-            run_team(selective_add_sums, &job, threads)
+            run_team(selective_add_sums, job, threads)
+
+
+def selective_scan(Schedule schedule, inputs, *, y, bint softplus, int threads):
+    cdef SelectiveJob job = selective_job(schedule, inputs, softplus)
+    job.scan.y = rows_of(y)
+    selective_run(&job, threads)
+
+
+def selective_scan_grad(
+    Schedule schedule, grad_y, inputs, *, gradients, bint softplus, int threads
+):
+    cdef SelectiveJob job = selective_job(schedule, inputs, softplus)
+    job.backward = True
+    job.scan.grad_y = rows_of(grad_y)
+    job.results = selective_arrays(gradients)
+    job.band_size = inputs.B.size
+    selective_run(&job, threads)

@@ -24,7 +24,7 @@ cdef void open_gradients(
 ) noexcept nogil:
     cdef Py_ssize_t at
     cdef vec z, sigmoid
-    load_table(scan, panel, chunk, grad.readouts, scan.y, -1)
+    load_table(scan, panel, chunk, grad.readouts, scan.grad_y, -1)
     for at in range(chunk.size):
         grad.drives[at] = grad.step_sizes[at] = splat(0)
     if scan.inputs.z.data == NULL:

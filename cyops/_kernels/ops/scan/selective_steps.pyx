@@ -22,7 +22,8 @@ cdef struct SelectiveScan:
     Py_ssize_t channels, orders
     bint softplus
     SelectiveArrays inputs
-    Rows y  # or its gradient
+    Rows y       # written by the forward pass
+    Rows grad_y  # read by the backward pass
 
 cdef struct SelectivePanel:
     const Sequence* sequence
