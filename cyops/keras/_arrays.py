@@ -12,6 +12,7 @@ import numpy as np
 from .._arrays import empty, zeros
 from .._checks import Array, clean, shaped
 from .._lod import layout_of
+from .._ragged import rows_of_mask
 from .._recurrent.kinds import CellWeights, Formula
 from .._recurrent.stack import Stack, tape_widths
 
@@ -21,9 +22,8 @@ class _Steps:
 
     def __init__(self, mask: Array, shape: tuple[int, ...], go_backwards: bool) -> None:
         mask = np.broadcast_to(mask, shape[:2])
-        places = np.arange(mask.size).reshape(mask.shape)
-        self.mask, places = (mask[:, ::-1], places[:, ::-1]) if go_backwards else (mask, places)
-        self.rows = places[self.mask]  # of x, seen as 2-D
+        self.mask = mask[:, ::-1] if go_backwards else mask
+        self.rows = rows_of_mask(mask, backwards=go_backwards)
         self.layout = layout_of((len(self.rows), 1), self.mask.sum(1))
         self.is_whole = len(self.rows) == mask.size
         self.is_in_order = self.is_whole and not go_backwards

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._arrays import empty
 from ..torch._bridge.operator import is_training
-from ..torch._bridge.tensors import view
+from ..torch._bridge.tensors import adopt_thread_limit, view
 from ..torch._bridge.tracing import needs_standard_operators
 from ._arrays import Loop, refuse_second_derivative
 
@@ -27,6 +27,7 @@ def needs_own_loop(tensors: Sequence[Any]) -> bool:
 
 
 def _forward(loop: Loop, inputs: Sequence[Tensor], keeps_tape: bool) -> list[Tensor]:
+    adopt_thread_limit()
     return [*map(torch.from_numpy, loop.new_outputs([*map(view, inputs)], keeps_tape))]
 
 

@@ -3,11 +3,12 @@
 from ._classes import _new_module
 from ._convert import convert, quantize, revert
 from ._crf import CRF
+from ._ctc import ctc_loss
 from ._ctc_module import CTCLoss
 from ._mamba import Mamba
-from ._ops import ctc_loss, row_conv
-from ._recurrent.frozen_weight import _FrozenWeight
+from ._recurrent.frozen import _FrozenWeight
 from ._recurrent.modules import GRU, LSTM, RNN
+from ._row_conv import row_conv
 from ._scans import linear_scan, selective_scan, selective_scan_fn
 
 __all__ = [

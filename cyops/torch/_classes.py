@@ -6,7 +6,6 @@ from typing import Any, SupportsIndex
 
 import torch
 
-from ._bridge.private import flat_weights
 from ._ctc_module import CTCLoss
 from ._recurrent.frozen import Frozen
 from ._recurrent.modules import GRU, LSTM, RNN
@@ -22,8 +21,6 @@ ORIGINALS = {ours: theirs for theirs, ours in OURS.items()}  # and those of the 
 
 class _Made(torch.nn.Module):
     """A pickle cannot name such a class, so it names the original."""
-
-    _cyops_weights = flat_weights
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         recipe: Any = super().__reduce_ex__(2)

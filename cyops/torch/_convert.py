@@ -1,37 +1,45 @@
 """Changing the classes of a model's modules, in place."""
 
+from collections import Counter
 from typing import Any, TypeVar
 
 import torch
+from torch.ao.nn import quantizable
+from torch.ao.nn.quantized import dynamic
 from torch.nn.utils import parametrize
 
 from .._checks import flag, warn
 from .._quantized import INTEGER_DTYPES, dtype_name
 from ._bridge.private import stored_weights
-from ._bridge.tensors import DTYPES, is_dense
+from ._bridge.tracing import Leaf
 from ._classes import ORIGINALS, OURS, class_for
-from ._recurrent.frozen import Frozen, freeze, packed_layer, thaw
+from ._recurrent.frozen import Frozen, freeze, quantized_layer, thaw
+from ._recurrent.modules import overridden_helpers
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 _RECURRENT = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
+_SCRIPTED_NAMES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
+_QUANTISED = (dynamic.LSTM, dynamic.GRU, dynamic.LSTMCell, dynamic.GRUCell, quantizable.LSTM)
+_SUBCLASS = "a subclass; pass subclasses=True to include it, or subclasses=False for no warning"
 
 
-def _modules_of(model: torch.nn.Module, kinds: tuple[type, ...]) -> dict[str, Any]:
+def _modules_of(model: torch.nn.Module) -> dict[str, Any]:
+    """By their paths."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    return {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+    return dict(model.named_modules(prefix="model"))
 
 
-def _own_class(module: torch.nn.Module) -> type:
+def _own_class(module: Any) -> type:
     return parametrize.type_before_parametrizations(module)
 
 
-def _original_class(module: torch.nn.Module) -> type:
+def _original_class(module: Any) -> type:
     return ORIGINALS.get(_own_class(module), _own_class(module))
 
 
-def _set_class(module: torch.nn.Module, new: type) -> None:
+def _set_class(module: Any, new: type) -> None:
     if new is _own_class(module):
         return
     if parametrize.is_parametrized(module):  # its class is a subclass made for it, with properties
@@ -39,57 +47,75 @@ def _set_class(module: torch.nn.Module, new: type) -> None:
     module.__class__ = new
 
 
-def _allowed(caller: str, modules: dict[str, Any], subclasses: bool | None) -> dict[str, Any]:
-    """The modules, less those that `subclasses` leaves alone."""
-    if subclasses is not None and flag("subclasses", subclasses):
-        return modules
-    find_class = _own_class if subclasses is None else _original_class  # None: unless converted
-    classes = {name: find_class(module) for name, module in modules.items()}
-    left = [kind for kind in classes.values() if kind not in OURS and kind not in ORIGINALS]
-    if left and subclasses is None:
-        names = ", ".join(dict.fromkeys(f"{kind.__module__}.{kind.__qualname__}" for kind in left))
-        warn(
-            f"cyops.torch.{caller} leaves these subclasses as they are: {names}; pass "
-            f"subclasses=True to include them, or subclasses=False for no warning"
-        )
-    return {name: module for name, module in modules.items() if classes[name] not in left}
+def _foreign_kind(module: torch.nn.Module) -> str | None:
+    """What it is, if it is a recurrent module that ours cannot stand in for."""
+    if isinstance(module, torch.jit.ScriptModule):
+        is_recurrent = getattr(module, "original_name", None) in _SCRIPTED_NAMES
+        return "TorchScript; convert the model that it was made from" if is_recurrent else None
+    if isinstance(module, torch.nn.RNNCellBase):
+        return "a cell; only LSTM, GRU and RNN, which take whole sequences, can gain"
+    if isinstance(module, _QUANTISED):
+        return "quantised by PyTorch; give the float model to cyops.torch.quantize"
+    return None
+
+
+def _chosen(
+    caller: str, model: torch.nn.Module, kinds: tuple[type, ...], subclasses: bool | None
+) -> dict[str, Any]:
+    """The modules of these kinds that may change, by their paths. One warning names the others."""
+    subclasses = None if subclasses is None else flag("subclasses", subclasses)
+    modules, chosen = _modules_of(model), {}
+    left: dict[str, list[str]] = {}  # by the reason
+    for path, module in modules.items():
+        kind, reason = _original_class(module), _foreign_kind(module)
+        if isinstance(module, kinds):
+            is_ours = isinstance(module, Leaf)
+            if (kind not in OURS and subclasses is False) or (is_ours and caller == "convert"):
+                continue
+            if helpers := overridden_helpers(kind):
+                reason = f"overrides {' and '.join(helpers)}, which cyops would not call"
+            elif subclasses is None and kind not in OURS and _own_class(module) not in ORIGINALS:
+                reason = _SUBCLASS
+            else:
+                chosen[path] = module
+        if reason:
+            left.setdefault(reason, []).append(f"{path} ({kind.__module__}.{kind.__qualname__})")
+    of_interest = (*kinds, Leaf) if caller == "convert" else kinds
+    if left:
+        lines = [f"\n  {', '.join(paths)}: {reason}" for reason, paths in left.items()]
+        warn(f"cyops.torch.{caller} leaves these modules as they are:{''.join(lines)}")
+    elif not any(isinstance(module, of_interest) for module in modules.values()):
+        names = ", ".join(kind.__name__ for kind in kinds)
+        warn(f"the model has nothing for cyops.torch.{caller}, which changes torch.nn's {names}")
+    return chosen
 
 
 def convert(model: Model, *, subclasses: bool | None = None) -> Model:
     """Makes each `torch.nn` LSTM, GRU, RNN and CTCLoss of `model` ours, in place, and returns it.
 
     Parameters, hooks and mode stay. With `subclasses`, ours goes beneath a subclass, whose methods
-    stay in front; None warns of those left alone. Modules whose parameters are not float32 or
-    float64 on the CPU are left alone too.
+    stay in front. One warning names the recurrent modules that are left alone, and why.
     """
-    suitable = {
-        name: module
-        for name, module in _modules_of(model, tuple(OURS)).items()
-        if not isinstance(module, tuple(OURS.values()))
-        and all(weight.is_cpu and weight.dtype in DTYPES for weight in module.parameters())
-    }
-    modules = _allowed("convert", suitable, subclasses).values()
+    modules = _chosen("convert", model, tuple(OURS), subclasses).values()
     for module, new in [(module, class_for(_own_class(module), False)) for module in modules]:
         _set_class(module, new)
     return model
 
 
-def _check_freezable(path: str, module: torch.nn.RNNBase) -> None:
-    weights = stored_weights(module)
-    if parametrize.is_parametrized(module) or any(weight is None for weight in weights.values()):
-        raise ValueError(
-            f"{path} must have plain parameters, got computed weights; make them plain with "
-            f"parametrize.remove_parametrizations, prune.remove or the like"
-        )
-    for name, weight in weights.items():
-        if not is_dense(weight, DTYPES):
-            got = f"{weight.dtype} on {weight.device}"
-            raise ValueError(f"{path}.{name} must be float32 or float64 on the CPU, got {got}")
-
-
 def _dtype_name(argument: str, value: Any) -> str:
-    value = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+    if isinstance(value, torch.dtype):
+        value = "int8" if value is torch.qint8 else str(value).removeprefix("torch.")
     return dtype_name(argument, value, (*INTEGER_DTYPES, "float32"))
+
+
+def _float_uses(model: torch.nn.Module, frozen: set[torch.nn.Module]) -> Counter[int]:
+    """How often each parameter, by its identity, is more than a weight of a frozen module."""
+    uses: Counter[int] = Counter()
+    for module in _modules_of(model).values():
+        uses.update(id(w) for _, w in module.named_parameters("", False, remove_duplicate=False))
+        if module in frozen or isinstance(module, Frozen):
+            uses.subtract(map(id, stored_weights(module).values()))
+    return uses
 
 
 def quantize(
@@ -97,37 +123,36 @@ def quantize(
 ) -> Model:
     """Freezes each recurrent module of `model` for inference, in place, and returns it.
 
-    The weights are packed once, as "int8", "int16" or "float32". `input_dtype` is that of
+    The weights are packed as "int8", "int16" or "float32". `input_dtype` is that of
     `cyops.LSTM.quantize`, and `subclasses` that of `convert`. An error leaves the model as it was.
     """
     dtype = _dtype_name("dtype", dtype)
     input_dtype = None if input_dtype is None else _dtype_name("input_dtype", input_dtype)
     if dtype == "float32" and input_dtype in INTEGER_DTYPES:
         raise ValueError(f"input_dtype must be None or float32, as dtype is, got {input_dtype}")
-    changes = []
-    for name, module in _allowed("quantize", _modules_of(model, _RECURRENT), subclasses).items():
-        _check_freezable(path := f"model.{name}".rstrip("."), module)
-        try:
-            layer = packed_layer(module, dtype, input_dtype)
-        except ValueError as error:
-            raise ValueError(f"in {path}, {error}") from error
-        changes.append((module, class_for(_original_class(module), True), layer))
+    formats = {} if dtype == "float32" else {"weight_dtype": dtype, "input_dtype": input_dtype}
+    modules = _chosen("quantize", model, _RECURRENT, subclasses)
+    changes = [
+        (module, class_for(_original_class(module), True), quantized_layer(module, path, formats))
+        for path, module in modules.items()
+    ]
+    uses = _float_uses(model, {*modules.values()})
     for module, new, layer in changes:
         _set_class(module, new)
-        freeze(module, layer)
+        freeze(module, layer, [name for name, w in stored_weights(module).items() if uses[id(w)]])
     return model
 
 
 def revert(model: Model) -> Model:
     """Gives each module of `model` the class that it had without cyops, in place, and returns it.
 
-    Parameters, hooks and mode stay; a frozen module gets new, dequantised parameters. A subclass of
-    ours is left as that, with a warning.
+    Parameters, hooks and mode stay. A subclass of ours is left as that, with a warning.
     """
-    for module in _modules_of(model, tuple(OURS.values())).values():
+    ours = tuple(OURS.values())
+    for module in [module for module in _modules_of(model).values() if isinstance(module, ours)]:
         if isinstance(module, Frozen):
             thaw(module)
         _set_class(module, _original_class(module))
-        if isinstance(module, tuple(OURS.values())):
+        if isinstance(module, ours):
             warn(f"cyops.torch.revert leaves the subclass {type(module).__name__} as it is")
     return model

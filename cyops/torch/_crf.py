@@ -1,124 +1,178 @@
-"""pytorch-crf's module on the kernels."""
+"""pytorch-crf's module on the kernels.
+
+The standard operators here take emissions of (steps, batch, tags), and tags and a boolean mask of
+(steps, batch). Their `scores` are the emissions, transitions, start and end.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._arrays import zeros
-from .._checks import Array, choice, integer
+from .._checks import Array, check_shape, choice, integer
 from .._kernels import host
 from .._lod import Indices, layout_of
 from .._ops.crf import Chains, checked_path
-from . import _crf_standard
+from .._ragged import rows_of_mask
 from ._bridge.operator import Call, Operator
-from ._bridge.tensors import (
-    DTYPES,
-    as_tensor,
-    borrow,
-    checked,
-    copies,
-    copy,
-    is_dense,
-    suits_kernels,
-)
-from ._bridge.tracing import Leaf, needs_standard_operators, run_standard
+from ._bridge.tensors import adopt_thread_limit, as_tensor, borrow, copies, copy, in_one_dtype
+from ._bridge.tracing import Leaf, outside_graphs, refuse_recording
 
+_IMPOSSIBLE = -1e30  # a score; -inf would give NaN gradients
 _REDUCTIONS = ("none", "sum", "mean", "token_mean")
 _SHARED = ("transitions", "start_transitions", "end_transitions")
+# The private methods that each public one of pytorch-crf's calls, and ours does not.
+_HELPERS = {
+    "forward": ("_validate", "_compute_score", "_compute_normalizer"),
+    "decode": ("_validate", "_viterbi_decode"),
+}
+
+
+class _Indices(NamedTuple):
+    mask: Any
+    tags: Any
 
 
 class _Options(NamedTuple):
     batch_first: bool
 
 
-def _ragged(inputs: Sequence[Tensor], mask: Any, batch_first: bool) -> tuple[Chains, Indices]:
+def _path_score(scores: list[Tensor], tags: Tensor, mask: Tensor) -> Tensor:
+    emissions, transitions, start, end = scores
+    tags, count = torch.where(mask, tags, 0), start.shape[0]
+    score = torch.where(mask, emissions.gather(2, tags.unsqueeze(2)).squeeze(2), 0).sum(0)
+    # One more tag stands for the time before the first step.
+    moves = torch.cat([transitions, start.unsqueeze(0)]).flatten()
+    last = torch.full_like(score, count, dtype=tags.dtype)
+    for tag, is_on in zip(tags.unbind(0), mask.unbind(0), strict=True):
+        score = score + torch.where(is_on, moves.gather(0, last * count + tag), 0)
+        last = torch.where(is_on, tag, last)
+    return score + torch.cat([end, end.new_zeros(1)]).gather(0, last)
+
+
+def _log_likelihood(scores: list[Tensor], tags: Tensor, mask: Tensor) -> Tensor:
+    emissions, transitions, start, end = [part.clamp(min=_IMPOSSIBLE) for part in scores]
+    is_bad = mask.unsqueeze(2) & ~(emissions < torch.inf)  # kept from the shared gradients
+    spoilt = torch.where(is_bad.any(2).any(0), torch.nan, 0).unsqueeze(1).to(emissions.dtype)
+    nan_or_zero = (torch.where(mask.unsqueeze(2), emissions, 0) * spoilt).sum((0, 2))
+    emissions = torch.where(mask.unsqueeze(2) & ~is_bad, emissions, 0)
+    logs = emissions.new_zeros(emissions.shape[1:])
+    has_begun = mask.new_zeros(mask.shape[1], 1)
+    for emission, is_on in zip(emissions.unbind(0), mask.unsqueeze(2).unbind(0), strict=True):
+        reached = torch.where(has_begun, (logs.unsqueeze(2) + transitions).logsumexp(1), start)
+        logs, has_begun = torch.where(is_on, reached + emission, logs), has_begun | is_on
+    log_z = torch.where(has_begun.squeeze(1), (logs + end).logsumexp(1), 0)
+    score = _path_score(scores, tags, mask)
+    is_settled = (score == -torch.inf) | nan_or_zero.isnan()
+    return torch.where(is_settled, -torch.inf, score - log_z) + nan_or_zero
+
+
+def _best_paths(scores: list[Tensor], mask: Tensor) -> list[list[int]]:
+    emissions, transitions, start, end = scores
+    logs = emissions.new_zeros(emissions.shape[1:])
+    has_begun, choices = mask.new_zeros(mask.shape[1], 1), []
+    for emission, is_on in zip(emissions, mask.unsqueeze(2), strict=True):
+        reached, choice = (logs.unsqueeze(2) + transitions).max(1)
+        logs = torch.where(is_on, torch.where(has_begun, reached, start) + emission, logs)
+        has_begun = has_begun | is_on
+        choices.append(choice)
+    score, tag = (logs + end).max(1)
+    tags = torch.empty_like(mask, dtype=tag.dtype)
+    for step in reversed(range(len(choices))):
+        tags[step] = tag
+        tag = torch.where(mask[step], choices[step].gather(1, tag.unsqueeze(1)).squeeze(1), tag)
+    tags = torch.where(score.isfinite(), tags, -1).cpu()
+    return [path[kept].tolist() for path, kept in zip(tags.t(), mask.cpu().t(), strict=True)]
+
+
+def _time_major(call: Call) -> tuple[list[Tensor], Tensor, Any]:
+    """The scores, the mask and any tags, for the standard operators."""
+    emissions, *shared = call.inputs
+    mask, tags = as_tensor(call.indices.mask), as_tensor(call.indices.tags)
+
+    def ordered(x: Tensor) -> Tensor:
+        return (x.transpose(0, 1) if call.options.batch_first else x).to(emissions.device)
+
+    if mask is None:
+        mask = torch.ones_like(emissions[..., 0], dtype=torch.bool)
+    if tags is not None:
+        tags = ordered(torch.where(tags.long() == tags, tags.long(), -1))  # -1 is an index error
+    return [ordered(emissions), *shared], ordered(mask), tags
+
+
+def _ragged(call: Call, mask: Any) -> tuple[Chains, Indices]:
     """The steps that the mask leaves on, and the row of the emissions that holds each."""
-    emissions, *shared = map(borrow, inputs)
-    outer, inner, tags = emissions.shape
+    emissions, *shared = map(borrow, call.inputs)
+    batch_first, tags = call.options.batch_first, emissions.shape[2]
     for name, scores, shape in zip(_SHARED, shared, [(tags, tags), (tags,), (tags,)], strict=True):
         host.check_tensor(name, scores, shape, emissions.dtype)
-    places = np.arange(outer * inner).reshape(outer, inner)
-    mask = np.ones(places.shape, bool) if mask is None else mask
-    places, mask = (places, mask) if batch_first else (places.T, mask.T)
-    rows = places[mask]
+    mask = np.ones(emissions.shape[:2], bool) if mask is None else mask
+    rows = rows_of_mask(mask, batch_first)
     emissions = np.frombuffer(emissions, emissions.dtype).reshape(-1, tags).take(rows, 0)
-    return Chains(layout_of(emissions.shape, mask.sum(1)), emissions, *shared), rows
-
-
-def _time_major(call: Call) -> tuple[list[Tensor], list[Tensor]]:
-    """For the standard operators: the scores, and then the mask and any tags."""
-    emissions, *shared = call.inputs
-    mask, *tags = [as_tensor(item) for item in call.indices]
-    mask = torch.ones_like(emissions[..., 0], dtype=torch.bool) if mask is None else mask
-    tags = [torch.where(item.long() == item, item.long(), -1) for item in tags]  # an index error
-    indices = [item.to(emissions.device) for item in [mask, *tags]]
-    if call.options.batch_first:
-        emissions, indices = emissions.transpose(0, 1), [item.t() for item in indices]
-    dtype = torch.promote_types(emissions.dtype, torch.float32)
-    return [part.to(dtype) for part in [emissions, *shared]], indices
+    return Chains(layout_of(emissions.shape, mask.sum(int(batch_first))), emissions, shared), rows
 
 
 class _LogLikelihood(Operator):
-    """Of emissions, transitions, start and end, with the indices mask and tags.
-
-    There is no tape: running forward again is a small part of the backward pass.
-    """
+    """Its inputs are the scores. It needs no tape: running forward again costs little."""
 
     def forward(self, call: Call, training: bool) -> list[Array]:
-        chains, rows = _ragged(call.inputs, call.indices[0], *call.options)
-        result = -chains.loss(checked_path(chains, call.indices[1].take(rows)))
+        chains, rows = _ragged(call, call.indices.mask)
+        result = -chains.loss(checked_path(chains, call.indices.tags.take(rows)))
         return [result, np.empty(0, result.dtype)] if training else [result]
 
     def backward(
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
-        chains, rows = _ragged(call.inputs, call.indices[0], *call.options)
-        path = checked_path(chains, call.indices[1].take(rows))
+        chains, rows = _ragged(call, call.indices.mask)
+        path = checked_path(chains, call.indices.tags.take(rows))
         scales = -copy(upstream[0]).astype(chains.emissions.dtype)
         _, (ragged, *shared) = chains.loss_and_grad(path, scales)
         grad = zeros(tuple(call.inputs[0].shape), ragged.dtype)
         grad.reshape(-1, ragged.shape[1])[rows] = ragged
         return [grad, *shared]
 
-    def fake(self, call: Call, training: bool) -> list[Tensor]:
-        emissions = call.inputs[0]
-        result = emissions.new_empty(emissions.shape[0 if call.options.batch_first else 1])
-        return [result, emissions.new_empty(0)] if training else [result]
+    def shapes(self, call: Call) -> list[Sequence[Any]]:
+        emissions, *_ = call.inputs
+        return [[emissions.shape[0 if call.options.batch_first else 1]], [0]]
 
     def standard(self, call: Call) -> Sequence[Tensor]:
-        scores, (mask, tags) = _time_major(call)
-        return [_crf_standard.log_likelihood(scores, tags, mask).to(call.inputs[0].dtype)]
+        scores, mask, tags = _time_major(call)
+        return [_log_likelihood(scores, tags, mask)]
 
 
-_LOG_LIKELIHOOD = _LogLikelihood("CRF", _Options)
+_LOG_LIKELIHOOD = _LogLikelihood("CRF", _Indices, _Options)
 
 
-def _checked_call(module: "CRF", emissions: Any, **indices: Any) -> tuple[Call, bool]:
-    """The call, and whether the kernels can serve it."""
-    for name, value in {"emissions": emissions, **indices}.items():
-        if not isinstance(value, Tensor) and (name != "mask" or value is not None):
-            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    scores = [emissions, *[getattr(module, name) for name in _SHARED]]
+def _checked_call(module: "CRF", method: str, emissions: Any, mask: Any, tags: Any) -> Call:
+    for name in _HELPERS[method]:
+        if getattr(type(module), name) is not _refuse_helper or name in module.__dict__:
+            raise TypeError(
+                f"cyops.torch.CRF.{method} would not call your {name}, as pytorch-crf's does; "
+                f"override {method} instead"
+            )
+    scores = in_one_dtype({"emissions": emissions, **{n: getattr(module, n) for n in _SHARED}})
     shape, count = tuple(emissions.shape), module.num_tags
     if len(shape) != 3 or shape[2] != count:
         axes = "batch, steps" if module.batch_first else "steps, batch"
         raise ValueError(f"emissions must have shape ({axes}, {count}), got {shape}")
-    for name, value in indices.items():
-        if value is not None and value.shape != shape[:2]:
-            raise ValueError(f"{name} must have shape {shape[:2]}, got {tuple(value.shape)}")
-    is_served = not needs_standard_operators([*scores, *indices.values()])
-    if emissions.dtype not in DTYPES or not all([is_dense(s, [emissions.dtype]) for s in scores]):
-        is_served = is_served and all([suits_kernels(part) for part in scores])
-        scores = [checked("emissions", part) for part in scores] if is_served else scores
-        dtype = torch.promote_types(scores[0].dtype, scores[1].dtype)
-        scores = [part.to(dtype) for part in scores]
-    if indices["mask"] is not None:
-        indices["mask"] = indices["mask"].bool()
-    return Call(scores, [*indices.values()], _Options(bool(module.batch_first))), is_served
+    for name, value in [("mask", mask), ("tags", tags)]:
+        if isinstance(value, Tensor):
+            check_shape(name, value, shape[:2])
+        elif value is not None or (name, method) == ("tags", "forward"):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    indices = _Indices(None if mask is None else mask.bool(), tags)
+    return Call(scores, indices, _Options(bool(module.batch_first)))
+
+
+def _refuse_helper(*_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError(
+        "cyops.torch.CRF lacks pytorch-crf's private methods. For the best paths use decode; for "
+        "a path's score less log Z, forward(reduction='none'); for log Z, cyops.crf_marginals"
+    )
 
 
 class CRF(Leaf):
@@ -126,6 +180,8 @@ class CRF(Leaf):
 
     Steps whose mask is 0 are left out wherever they lie, and their tags are not read.
     """
+
+    _validate = _compute_score = _compute_normalizer = _viterbi_decode = _refuse_helper
 
     def __init__(self, num_tags: int, batch_first: bool = False) -> None:
         super().__init__()
@@ -151,23 +207,24 @@ class CRF(Leaf):
         `reduction` is "none", "sum", "mean" over the sequences or "token_mean" over their steps.
         """
         reduction = choice("reduction", reduction, _REDUCTIONS)
-        call, is_served = _checked_call(self, emissions, mask=mask, tags=tags)
-        if is_served:
-            (result,) = _LOG_LIKELIHOOD.run(call)
-        else:
-            (result,) = run_standard("CRF", _LOG_LIKELIHOOD.standard, call)
+        (result,) = _LOG_LIKELIHOOD(_checked_call(self, "forward", emissions, mask, tags))
         if reduction == "token_mean":
             return result.sum() / (tags.numel() if mask is None else mask.bool().sum())
         return result if reduction == "none" else getattr(result, reduction)()
 
-    @torch.compiler.disable
+    @outside_graphs
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
         """The tags of each sequence's best path, for the steps that the mask leaves on."""
-        call, is_served = _checked_call(self, emissions, mask=mask)
-        if not is_served:
+        refuse_recording(
+            "cyops.torch.CRF.decode gives lists, which a graph would keep as constants; trace the "
+            "model as far as its emissions, and call decode on the graph's results",
+            [emissions],
+        )
+        call = _checked_call(self, "decode", emissions, mask, None)
+        if not _LOG_LIKELIHOOD.takes(call.inputs[0], [*call.inputs, mask]):
             with torch.no_grad():
-                scores, (kept,) = _time_major(call)
-                return _crf_standard.best_paths(scores, kept)
-        chains, _ = _ragged(call.inputs, copies(call.indices[0]), *call.options)
+                return _best_paths(*_time_major(call)[:2])
+        adopt_thread_limit()
+        chains, _ = _ragged(call, copies(call.indices.mask))
         tags = chains.decode()[0].tolist()
         return [tags[start:stop] for start, stop in pairwise(chains.layout.starts.tolist())]

@@ -1,7 +1,7 @@
 """`torch.nn.CTCLoss` on the kernels. What they cannot vouch for goes to PyTorch's own."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +15,27 @@ from .._lod import Indices
 from .._ops.ctc_arguments import warn_of_probabilities
 from .._threads import get_num_threads
 from ._bridge.operator import Call, Operator
-from ._bridge.private import ctc_backward, ctc_forward, is_exporting
-from ._bridge.tensors import as_tensor, checked, copy, is_dense, suits_kernels, view
-from ._bridge.tracing import Leaf, needs_standard_operators, run_standard
-from ._ops import CTCOptions
+from ._bridge.private import ctc_backward, ctc_forward
+from ._bridge.tensors import as_tensor, checked, copy, is_dense, view
+from ._bridge.tracing import Leaf, refuse_export, run_standard
+from ._ctc import CTCOptions
 
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
-_Batch = tuple[Indices, Indices, Indices, int]  # lengths, labels, label offsets, blank
+
+class _Indices(NamedTuple):
+    targets: Any
+    input_lengths: Any
+    target_lengths: Any
+
+
+class _Targets(NamedTuple):
+    """The indices, checked and ragged, as the kernels take them."""
+
+    lengths: Indices
+    labels: Indices
+    offsets: Indices  # of each sequence's labels
+    blank: int
 
 
 def _lengths(name: str, given: Any, sequences: int, most: int) -> Indices:
@@ -34,7 +47,7 @@ def _lengths(name: str, given: Any, sequences: int, most: int) -> Indices:
     return lengths
 
 
-def _checked(call: Call) -> tuple[Array, _Batch]:
+def _checked(call: Call) -> tuple[Array, _Targets]:
     """The scores, (steps, sequences, classes), and the batch. Errors have PyTorch's type."""
     scores, blank = view(call.inputs[0]), call.options.blank
     if scores.strides[2] != scores.itemsize or not scores.flags.aligned:
@@ -55,10 +68,10 @@ def _checked(call: Call) -> tuple[Array, _Batch]:
     if targets.size and targets.view(np.uint64).max() >= classes:
         got = targets[targets.view(np.uint64).argmax()]
         raise RuntimeError(f"targets must be classes from 0 to {classes - 1}, got {got}")
-    return scores, (lengths, targets, offsets, blank)
+    return scores, _Targets(lengths, targets, offsets, blank)
 
 
-def _alone(log_probs: Tensor, batch: _Batch, n: int) -> tuple[Tensor, Tensor, list, list]:
+def _alone(log_probs: Tensor, batch: _Targets, n: int) -> tuple[Tensor, Tensor, list, list]:
     """The arguments of PyTorch's kernel for one sequence, which batch mates then cannot affect."""
     lengths, labels, offsets, _ = batch
     own = torch.from_numpy(labels[offsets[n] : offsets[n + 1]])
@@ -67,12 +80,12 @@ def _alone(log_probs: Tensor, batch: _Batch, n: int) -> tuple[Tensor, Tensor, li
 
 def _tape_size(call: Call) -> int:
     steps, sequences, _ = call.inputs[0].shape
-    shape = call.indices[0].shape
+    shape = call.indices.targets.shape
     return sequences + steps * (sequences + shape[0] * (shape[1] if len(shape) == 2 else 1))
 
 
 class _PaddedCTC(Operator):
-    """Of log_probs, with the indices targets, input_lengths and target_lengths.
+    """Its input is log_probs.
 
     The tape has the kernel's losses, NaN for the sequences left to PyTorch, then its posteriors.
     """
@@ -119,10 +132,9 @@ class _PaddedCTC(Operator):
             grad[:, n : n + 1] = view(own)
         return [grad]
 
-    def fake(self, call: Call, training: bool) -> list[Tensor]:
-        log_probs = call.inputs[0]
-        loss = log_probs.new_empty(log_probs.shape[1])
-        return [loss, log_probs.new_empty(_tape_size(call))] if training else [loss]
+    def shapes(self, call: Call) -> list[Sequence[Any]]:
+        (log_probs,) = call.inputs
+        return [[log_probs.shape[1]], [_tape_size(call)]]
 
     def standard(self, call: Call) -> Sequence[Tensor]:
         targets, input_lengths, target_lengths = (as_tensor(item) for item in call.indices)
@@ -130,7 +142,7 @@ class _PaddedCTC(Operator):
         return [functional.ctc_loss(call.inputs[0], *batch, blank, "none", zero_infinity)]
 
 
-_PADDED_CTC = _PaddedCTC("CTCLoss", CTCOptions)
+_PADDED_CTC = _PaddedCTC("CTCLoss", _Indices, CTCOptions)
 
 
 def _are_lengths(value: Any) -> bool:
@@ -139,10 +151,9 @@ def _are_lengths(value: Any) -> bool:
     return is_dense(value, _INTEGER_DTYPES)
 
 
-def _kernels_can_serve(module: Any, log_probs: Any, targets: Any, *lengths: Any) -> bool:
+def _has_usual_form(module: Any, log_probs: Any, targets: Any, *lengths: Any) -> bool:
     return (
-        suits_kernels(log_probs)
-        and isinstance(targets, Tensor)
+        isinstance(targets, Tensor)
         and is_dense(targets, [targets.dtype])
         and log_probs.ndim in (2, 3)
         and log_probs.numel() > 0
@@ -161,19 +172,16 @@ class CTCLoss(Leaf, torch.nn.CTCLoss):
         self, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
     ) -> Tensor:
         arguments = (log_probs, targets, input_lengths, target_lengths)
-        if is_exporting():
-            raise RuntimeError(
-                "cyops.torch.CTCLoss cannot be exported, nor can PyTorch's own, which "
-                "cyops.torch.revert gives back; cyops.torch.ctc_loss can"
-            )
-        if needs_standard_operators(arguments):
+        refuse_export(
+            "cyops.torch.CTCLoss cannot be exported, nor can PyTorch's own, which "
+            "cyops.torch.revert gives back; cyops.torch.ctc_loss can"
+        )
+        if not (_PADDED_CTC.takes(log_probs, arguments) and _has_usual_form(self, *arguments)):
             return run_standard("CTCLoss", super().forward, *arguments)
-        if not _kernels_can_serve(self, *arguments):
-            return super().forward(*arguments)
         scores = checked("log_probs", log_probs)
         if scores.ndim == 2:
             scores = scores.unsqueeze(1)
-        indices = [targets.long(), input_lengths, target_lengths]
+        indices = _Indices(targets.long(), input_lengths, target_lengths)
         options = CTCOptions(self.blank, bool(self.zero_infinity))
         (loss,) = _PADDED_CTC.run(Call([scores], indices, options))
         if self.reduction == "mean":

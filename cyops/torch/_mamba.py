@@ -7,19 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import choice, integer
-from .._lod import padded_layout
-from ._bridge import lengths as _standard
-from ._bridge.tensors import copies
-from ._bridge.tracing import Leaf, needs_standard_operators, run_standard
-from ._ops import row_conv
-from ._recurrent.arguments import given_lengths
+from .._ragged import rows_of_mask
+from ._bridge.lengths import padded_lengths, step_mask
+from ._bridge.private import has_hooks
+from ._bridge.tensors import view, widened
+from ._bridge.tracing import Leaf, are_readable, given_lengths, run_standard
+from ._row_conv import row_conv
 from ._scans import selective_scan
 
 Cache = tuple[Tensor, Tensor]  # the last d_conv inputs of the convolution, and the scan's state
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+def _is_plain(conv: Any, taps: int) -> bool:
+    """Whether calling it is the causal convolution by its weight and bias, and no more."""
+    if type(conv) is not nn.Conv1d or has_hooks(conv) or "forward" in conv.__dict__:
+        return False
+    form = (conv.kernel_size, conv.padding, conv.stride, conv.dilation, conv.padding_mode)
+    return form == ((taps,), (taps - 1,), (1,), (1,), "zeros") and conv.groups == conv.in_channels
 
 
 class Mamba(Leaf):
@@ -71,7 +75,7 @@ class Mamba(Leaf):
             else:
                 self.dt_proj.weight.fill_(bound)
             # Step sizes start log-uniform. The bias is what softplus turns into them.
-            sizes = dt_min * (dt_max / dt_min) ** _wide(torch.rand(inner, **where))
+            sizes = dt_min * (dt_max / dt_min) ** widened(torch.rand(inner, **where))
             sizes = sizes.clamp(min=dt_init_floor)
             self.dt_proj.bias.copy_(sizes + (-(-sizes).expm1()).log())
         orders = torch.arange(1, d_state + 1, dtype=torch.float32, device=device)
@@ -83,7 +87,12 @@ class Mamba(Leaf):
         vars(self.A_log)["_no_weight_decay"] = vars(self.D)["_no_weight_decay"] = True
 
     def forward(
-        self, hidden_states: Tensor, inference_params: Any = None, *_: Any, lengths: Any = None
+        self,
+        hidden_states: Tensor,
+        inference_params: Any = None,
+        *_: Any,
+        lengths: Any = None,
+        **foreign: Any,
     ) -> Tensor:
         """Of (batch, steps, d_model). With `lengths`, the padding is not read, and gives zeros.
 
@@ -91,6 +100,13 @@ class Mamba(Leaf):
         goes on from it if `seqlen_offset` is above 0.
         """
         lengths = given_lengths(_, lengths, "hidden_states and inference_params")
+        if foreign or not (inference_params is None or hasattr(inference_params, "seqlen_offset")):
+            got = ", ".join(foreign) or f"a {type(inference_params).__name__} as inference_params"
+            raise TypeError(
+                f"cyops.torch.Mamba takes mamba_ssm's arguments, got {got}. It cannot be the mixer "
+                f"of a transformers block: keep that library's own. In place of a mask, put the "
+                f"padding behind and pass lengths by its name"
+            )
         if inference_params is None:
             return self._run(hidden_states, lengths, None, False)
         if self.layer_idx is None:
@@ -99,12 +115,19 @@ class Mamba(Leaf):
         if self.layer_idx not in caches:
             caches[self.layer_idx] = self.allocate_inference_cache(hidden_states.shape[0])
         resumes = inference_params.seqlen_offset > 0
+        if resumes and lengths is None:
+            return self.step(hidden_states, *caches[self.layer_idx])[0]
         return self._run(hidden_states, lengths, caches[self.layer_idx], resumes)
 
     def step(
-        self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor
+        self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The output for the next steps, one or more, and the two states, updated in place."""
+        if ssm_state is None:
+            raise TypeError(
+                "step takes hidden_states, conv_state and ssm_state, as in mamba_ssm. For the step "
+                "of a mambapy model, load this block's state dict into mambapy's MambaBlock"
+            )
         return self._run(hidden_states, None, (conv_state, ssm_state), True), conv_state, ssm_state
 
     def allocate_inference_cache(
@@ -132,16 +155,12 @@ class Mamba(Leaf):
         if lengths is None:
             return self._mix(x, None, cache, resumes)
 
-        is_eager = not (
-            torch.compiler.is_dynamo_compiling() or needs_standard_operators([x, lengths])
-        )
-        if is_eager:
-            layout = padded_layout(x.shape[1], x.shape[0], copies(lengths), True, "lengths")
-            lengths = layout.lengths
-        mask = run_standard("Mamba", _standard.step_mask, lengths, x)
-        if not (is_eager and x.is_cpu and cache is None):
+        lengths = run_standard("Mamba", padded_lengths, lengths, x, True, "lengths")
+        mask = step_mask(lengths, x)
+        skips_padding = cache is None and x.is_cpu and _is_plain(self.conv1d, self.d_conv)
+        if not (skips_padding and are_readable([x, lengths])):
             return torch.where(mask, self._mix(torch.where(mask, x, 0), lengths, cache, resumes), 0)
-        places = mask.flatten().nonzero().squeeze(1)
+        places = torch.from_numpy(rows_of_mask(view(mask[..., 0])))
         y = self._mix(x.flatten(0, 1).index_select(0, places), lengths, None, False)
         return y.new_zeros(mask.numel(), self.d_model).index_copy(0, places, y).view(x.shape)
 
@@ -157,21 +176,21 @@ class Mamba(Leaf):
             state = cache[1].clone() if resumes else None  # the backward pass may need it
         sizes, B, C = self.x_proj(u).split([self.dt_rank, self.d_state, self.d_state], -1)
         y, state = selective_scan(
-            u, lod, self.dt_proj(sizes), -_wide(self.A_log).exp(), B, C, D=self.D, z=z,
+            u, lod, self.dt_proj(sizes), -widened(self.A_log).exp(), B, C, D=self.D, z=z,
             delta_softplus=True, state=state, batch_first=True,
         )  # fmt: skip
         y = self.out_proj(y.to(u.dtype))
         if cache is not None:
-            ends = _standard.step_mask(lod, u).sum(1, keepdim=True)
+            ends = step_mask(lod, u).sum(1, keepdim=True)
             last = ends + torch.arange(self.d_conv, device=x.device).unsqueeze(1)
             cache[0].copy_(x.detach().gather(1, last.expand(-1, -1, self.d_inner)).transpose(1, 2))
             cache[1].copy_(state.detach())
         return y
 
     def _convolve(self, x: Tensor, lod: Any) -> Tensor:
-        signal, weight, past = _wide(x), _wide(self.conv1d.weight).squeeze(1).t(), self.d_conv - 1
-        if x.is_cpu:
-            y = row_conv(signal.contiguous(), lod, weight.contiguous(), past=past, batch_first=True)
-        else:
-            y = _standard.row_conv(signal, None, weight, past, True)
-        return self.act(y if self.conv1d.bias is None else y + self.conv1d.bias).to(x.dtype)
+        conv = self.conv1d
+        if not (x.is_cpu and _is_plain(conv, self.d_conv)):
+            return self.act(conv(x.transpose(1, 2))[..., : x.shape[1]].transpose(1, 2)).to(x.dtype)
+        weight = conv.weight.squeeze(1).t().contiguous()
+        y = row_conv(x.contiguous(), lod, weight, past=self.d_conv - 1, batch_first=True)
+        return self.act(y if conv.bias is None else y + conv.bias).to(x.dtype)

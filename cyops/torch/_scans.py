@@ -7,119 +7,171 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from .._checks import Array, flag
-from .._lod import LoD, LoDLike, layout_of, ragged_lod
+from .._checks import Array, check_shape, flag
+from .._lod import LoDLike, check_sequences
 from .._ops import scan
-from . import _scan_standard
+from ._bridge.lengths import (
+    Lengths,
+    count_to,
+    padded,
+    padded_lengths,
+    sequence_count,
+    sequence_of_rows,
+    step_mask,
+)
 from ._bridge.operator import Call, Operator
-from ._bridge.tensors import DTYPES, as_tensor, copies, is_dense, view
-from ._bridge.tracing import needs_standard_operators, refuse_scripting, run_standard
-from ._ops import fx_node
+from ._bridge.tensors import in_one_dtype, view
+from ._bridge.tracing import leaf_function
+
+# From which sequences have this step, the state and the step's inputs: y and the next state.
+_Step = Callable[..., tuple[Tensor, Tensor]]
 
 
-class _Options(NamedTuple):
-    names: str  # of the inputs, as some are optional. The first is shaped like y; the state is last
+def _loop(
+    step: _Step, state: Tensor, inputs: Sequence[Tensor], lengths: Any, reverse: bool
+) -> list[Tensor]:
+    """Standard operators over inputs of (batch, steps, ...).
+
+    A step gets zeros for a sequence's padding, the state too. Infinity there would meet a zero
+    gradient, and give NaN.
+    """
+    mask = step_mask(lengths, inputs[0])
+    columns = [part.unbind(1) for part in [mask, *[torch.where(mask, x, 0) for x in inputs]]]
+    steps, outputs = list(zip(*columns, strict=True)), []
+    for is_on, *values in steps[::-1] if reverse else steps:
+        is_live = is_on if state.ndim == 2 else is_on.unsqueeze(2)
+        y, advanced = step(is_live, torch.where(is_live, state, 0), *values)
+        state = torch.where(is_live, advanced, state)
+        outputs.append(torch.where(is_on, y, 0))
+    if not outputs:
+        return [inputs[0].clone(), state.clone()]
+    return [torch.stack(outputs[::-1] if reverse else outputs, 1), state]
+
+
+def _standard_scan(
+    step: _Step, state: Tensor, inputs: Sequence[Tensor], call: Call, reverse: bool
+) -> list[Tensor]:
+    """y, which is shaped like the first of the inputs, and the last state."""
+    lod, batch_first = call.indices.lod, call.options.batch_first
+    if inputs[0].ndim == 3:
+        lengths = padded_lengths(lod, inputs[0], batch_first)
+        inputs = inputs if batch_first else [x.transpose(0, 1) for x in inputs]
+        y, state = _loop(step, state, inputs, lengths, reverse)
+        return [y if batch_first else y.transpose(0, 1).contiguous(), state]
+    if lod is None:
+        y, state = _loop(step, state, [x.unsqueeze(0) for x in inputs], None, reverse)
+        return [y[0], state]
+    parts, rows = [padded(x, lod) for x in inputs], inputs[0].shape[0]
+    lengths = parts[0][1]
+    y, state = _loop(step, state, [x for x, _ in parts], lengths, reverse)
+    ends = lengths.cumsum(0)
+    sequences = sequence_of_rows(ends, rows)
+    return [y[sequences, count_to(rows) - (ends - lengths)[sequences]], state]
+
+
+class _LinearOptions(NamedTuple):
+    names: str  # of the inputs. The first is shaped like y, and the last is the state
     batch_first: bool
-    switch: bool  # the operator's own flag
+    reverse: bool
+
+
+class _SelectiveOptions(NamedTuple):
+    names: str  # likewise; some are optional
+    batch_first: bool
+    delta_softplus: bool
+
+
+def _named(call: Call) -> dict[str, Tensor]:
+    return dict(zip(call.options.names.split(), call.inputs, strict=True))
+
+
+def _keywords(call: Call) -> dict[str, Any]:
+    """The arguments of the scan on arrays."""
+    keywords = {name: view(x) for name, x in _named(call).items()}
+    keywords |= call.options._asdict() | call.indices._asdict()
+    del keywords["names"]
+    return keywords
 
 
 class _Scan(Operator):
-    """With the index lod. There is no tape, as the backward pass runs the recurrence again."""
-
-    def __init__(self, name: str, switch: str) -> None:
-        super().__init__(name, _Options)
-        self._switch = switch
-        self._forward, self._backward = getattr(scan, name), getattr(scan, f"{name}_grad")
-        self._standard: Callable[..., list[Tensor]] = getattr(_scan_standard, name)
-
-    def _keywords(self, call: Call) -> dict[str, Any]:
-        names, batch_first, switch = call.options
-        arrays = dict(zip(names.split(), map(view, call.inputs), strict=True))
-        return arrays | {"lod": call.indices[0], "batch_first": batch_first, self._switch: switch}
+    """It needs no tape, as the backward pass runs the recurrence again."""
 
     def forward(self, call: Call, training: bool) -> list[Array]:
-        y, state = self._forward(**self._keywords(call))
+        y, state = getattr(scan, self.name)(**_keywords(call))
         return [y, state, np.empty(0, y.dtype)] if training else [y, state]
 
     def backward(
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
-        grad_y = view(torch.zeros_like(call.inputs[0]) if upstream[0] is None else upstream[0])
-        grad_state = None if upstream[1] is None else view(upstream[1])
-        gradients = self._backward(grad_y, **self._keywords(call), grad_state=grad_state)
-        return [getattr(gradients, name) for name in call.options.names.split()]
+        grad_y, grad_state = [None if part is None else view(part) for part in upstream]
+        grad_y = view(torch.zeros_like(call.inputs[0])) if grad_y is None else grad_y
+        backward = getattr(scan, f"{self.name}_grad")
+        gradients = backward(grad_y, **_keywords(call), grad_state=grad_state)
+        return [getattr(gradients, name) for name in _named(call)]
 
-    def fake(self, call: Call, training: bool) -> list[Tensor]:
-        x, state = call.inputs[0], call.inputs[-1]
-        results = [x.new_empty(x.shape), x.new_empty(state.shape)]
-        return [*results, x.new_empty(0)] if training else results
+    def shapes(self, call: Call) -> list[Sequence[Any]]:
+        like_y, *_, state = call.inputs
+        return [like_y.shape, state.shape, [0]]
 
+
+class _LinearScan(_Scan):
     def standard(self, call: Call) -> Sequence[Tensor]:
-        names, *flags = call.options
-        arrays = dict(zip(names.split(), call.inputs, strict=True))
-        return self._standard(arrays, call.indices[0], *flags)
+        def step(_: Tensor, h: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+            h = a * h + b
+            return h, h
 
-    def dispatch(
-        self, tensors: dict[str, Tensor], lod: Any, batch_first: bool, switch: Any
-    ) -> tuple[Tensor, Tensor]:
-        """Of tensors whose shapes are checked."""
-        is_double = any([x.dtype == torch.float64 for x in tensors.values()])
-        inputs = [x.to(torch.float64 if is_double else torch.float32) for x in tensors.values()]
-        options = _Options(" ".join(tensors), batch_first, flag(self._switch, switch))
-        if not needs_standard_operators([*inputs, lod]):
-            if all([is_dense(x, DTYPES) for x in inputs]):
-                y, state = self.run(Call([x.contiguous() for x in inputs], [lod], options))
-                return y, state
-            if not torch.compiler.is_dynamo_compiling():  # for its clear errors
-                layout_of(tuple(inputs[0].shape), copies(lod), batch_first)
-        y, state = run_standard(self.name, self.standard, Call(inputs, [lod], options))
-        return y, state
+        a, b, state = call.inputs
+        return _standard_scan(step, state, [a, b], call, call.options.reverse)
 
 
-_LINEAR = _Scan("linear_scan", "reverse")
-_SELECTIVE = _Scan("selective_scan", "delta_softplus")
+class _SelectiveScan(_Scan):
+    def standard(self, call: Call) -> Sequence[Tensor]:
+        given = _named(call)
+        A, D, bias = given["A"], given.get("D"), given.get("delta_bias")
+
+        def step(
+            is_on: Tensor, h: Tensor, u: Tensor, delta: Tensor, B: Tensor, C: Tensor, z: Any = None
+        ) -> tuple[Tensor, Tensor]:
+            d = delta if bias is None else delta + bias
+            if call.options.delta_softplus:
+                d = functional.softplus(d, threshold=40)  # 20 is too low for float64
+            decay = (d.unsqueeze(2) * torch.where(is_on, A, 0)).exp()
+            h = decay * h + (d * u).unsqueeze(2) * B.unsqueeze(1)
+            y = (h * C.unsqueeze(1)).sum(2)
+            y = y if D is None else y + D * u
+            return y if z is None else y * functional.silu(z), h
+
+        inputs = [given[name] for name in ("u", "delta", "B", "C", "z") if name in given]
+        return _standard_scan(step, given["state"], inputs, call, False)
+
+
+_LINEAR = _LinearScan("linear_scan", Lengths, _LinearOptions)
+_SELECTIVE = _SelectiveScan("selective_scan", Lengths, _SelectiveOptions)
 
 
 def _given(required: dict[str, Any], optional: dict[str, Any]) -> dict[str, Tensor]:
     given = {name: value for name, value in optional.items() if value is not None}
     tensors = {**required, **given}  # PyTorch 2.7 cannot compile `|` on dicts
-    for name, value in tensors.items():
-        if not isinstance(value, Tensor) or not value.is_floating_point():
-            got = value.dtype if isinstance(value, Tensor) else type(value).__name__
-            raise TypeError(f"{name} must be a tensor of real floating-point numbers, got {got}")
-    return tensors
+    return dict(zip(tensors, in_one_dtype(tensors), strict=True))
 
 
-def _batch_size(name: str, x: Tensor, lod: Any, batch_first: bool) -> int:
-    if x.ndim not in (2, 3):
-        raise ValueError(
-            f"{name} must be ragged, (rows, channels), or padded, (steps, batch, channels), "
-            f"got shape {tuple(x.shape)}"
-        )
-    if x.ndim == 3:
-        return x.shape[0 if batch_first else 1]
-    if lod is None:
-        return 1
-    is_flat = isinstance(lod, (list, tuple)) and all([type(length) is int for length in lod])
-    if is_flat or isinstance(lod, LoD):
-        return len(lod)
-    if torch.compiler.is_dynamo_compiling() or needs_standard_operators([lod]):
-        return as_tensor(lod).numel()
-    return len(ragged_lod(copies(lod), x.shape[0], data=name))
-
-
-def _with_state(tensors: dict[str, Tensor], shapes: dict[str, Any]) -> dict[str, Tensor]:
-    """Checks each against its shape and what that means, and adds zeros for a missing state."""
+def _with_state(tensors: dict[str, Tensor], shapes: scan.Shapes) -> dict[str, Tensor]:
+    """Checks their shapes, and adds zeros for a missing state."""
     for name, x in tensors.items():
-        shape, meaning = shapes[name]
-        if tuple(x.shape) != shape:
-            raise ValueError(f"{name} must have shape {meaning} = {shape}, got {tuple(x.shape)}")
+        check_shape(name, x, *shapes[name])
     if "state" in tensors:
         return tensors
     return {**tensors, "state": next(iter(tensors.values())).new_zeros(shapes["state"][0])}
 
 
+def _run(operator: _Scan, tensors: dict[str, Tensor], lod: Any, options: Any) -> Any:
+    y, state = operator(Call([x.contiguous() for x in tensors.values()], Lengths(lod), options))
+    return y, state
+
+
+@leaf_function
 def linear_scan(
     a: Tensor,
     b: Tensor,
@@ -130,19 +182,16 @@ def linear_scan(
     batch_first: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`cyops.linear_scan` on tensors, differentiable in all three."""
-    options = {"reverse": reverse, "batch_first": batch_first}
-    node = fx_node(linear_scan, (a, b, lod, state), options)
-    if node is not None:
-        return node
-    tensors, batch_first = (
-        _given({"a": a, "b": b}, {"state": state}),
-        flag("batch_first", batch_first),
-    )
-    shapes = dict.fromkeys(["a", "b"], (tuple(b.shape), "b.shape"))
-    shapes["state"] = (_batch_size("b", b, lod, batch_first), b.shape[-1]), "(batch, channels)"
-    return _LINEAR.dispatch(_with_state(tensors, shapes), lod, batch_first, reverse)
+    tensors = _given({"a": a, "b": b}, {"state": state})
+    check_sequences("b", tuple(b.shape))
+    batch_first = flag("batch_first", batch_first)
+    batch = sequence_count("b", b, lod, batch_first)
+    tensors = _with_state(tensors, scan.linear_shapes(tuple(b.shape), batch))
+    options = _LinearOptions(" ".join(tensors), batch_first, flag("reverse", reverse))
+    return _run(_LINEAR, tensors, lod, options)
 
 
+@leaf_function
 def selective_scan(
     u: Tensor,
     lod: LoDLike,
@@ -160,15 +209,13 @@ def selective_scan(
 ) -> tuple[Tensor, Tensor]:
     """`cyops.selective_scan` on tensors, differentiable in them all."""
     optional = {"D": D, "z": z, "delta_bias": delta_bias, "state": state}
-    options = {**optional, "delta_softplus": delta_softplus, "batch_first": batch_first}
-    node = fx_node(selective_scan, (u, lod, delta, A, B, C), options)
-    if node is not None:
-        return node
     tensors = _given({"u": u, "delta": delta, "A": A, "B": B, "C": C}, optional)
-    batch_first = flag("batch_first", batch_first)
-    batch = _batch_size("u", u, lod, batch_first)
+    check_sequences("u", tuple(u.shape))
+    batch_first, softplus = flag("batch_first", batch_first), flag("delta_softplus", delta_softplus)
+    batch = sequence_count("u", u, lod, batch_first)
     tensors = _with_state(tensors, scan.selective_shapes(tuple(u.shape), tuple(A.shape), batch))
-    return _SELECTIVE.dispatch(tensors, lod, batch_first, delta_softplus)
+    options = _SelectiveOptions(" ".join(tensors), batch_first, softplus)
+    return _run(_SELECTIVE, tensors, lod, options)
 
 
 def _in_groups(name: str, x: Tensor, u: Tensor, orders: int) -> Tensor:
@@ -187,6 +234,7 @@ def _in_groups(name: str, x: Tensor, u: Tensor, orders: int) -> Tensor:
     return grouped.permute(1, 0, 3, 2)
 
 
+@leaf_function
 def selective_scan_fn(
     u: Tensor,
     delta: Tensor,
@@ -204,10 +252,6 @@ def selective_scan_fn(
     `B` and `C` are (batch, N, steps), (batch, groups, N, steps) or (channels, N). Each group is a
     call of `selective_scan`, and in the last form each channel is a group.
     """
-    arguments = (u, delta, A, B, C, D, z, delta_bias, delta_softplus, return_last_state)
-    node = fx_node(selective_scan_fn, arguments, {})
-    if node is not None:
-        return node
     optional = {"D": D, "z": z, "delta_bias": delta_bias}
     tensors = _given({"u": u, "delta": delta, "A": A, "B": B, "C": C}, optional)
     if u.ndim != 3:
@@ -231,7 +275,3 @@ def selective_scan_fn(
     ]
     y = torch.cat([y.transpose(1, 2) for y, _ in results], 1).to(u.dtype).contiguous()
     return (y, torch.cat([state for _, state in results], 1)) if return_last_state else y
-
-
-for _function in (linear_scan, selective_scan, selective_scan_fn):
-    vars(_function)["__prepare_scriptable__"] = refuse_scripting

@@ -10,7 +10,7 @@ from support import threads
 import cyops
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 OPTIONAL = {"torch", "onnx", "onnxruntime", "keras", "safetensors"}
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

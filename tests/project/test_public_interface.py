@@ -1,6 +1,7 @@
 """The promise to users' programs: these names and parameters stay. Keywords may be added."""
 
 import inspect
+from importlib import import_module
 from operator import attrgetter
 
 import pytest
@@ -124,18 +125,65 @@ SIGNATURES = {
 }
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_signature(name):
-    parameters = inspect.signature(attrgetter(name)(cyops)).parameters.values()
+FORWARD = "self input hx=None * lengths=None"
+DOORS = {
+    "torch": {
+        "convert": "model * subclasses=None",
+        "quantize": "model dtype * input_dtype=None subclasses=None",
+        "revert": "model",
+        "LSTM.forward": FORWARD,
+        "GRU.forward": FORWARD,
+        "RNN.forward": FORWARD,
+        "CTCLoss.forward": "self log_probs targets input_lengths target_lengths",
+        "CRF": "num_tags batch_first=False",
+        "CRF.forward": "self emissions tags mask=None reduction='sum'",
+        "CRF.decode": "self emissions mask=None",
+        "Mamba": (
+            "d_model d_state=16 d_conv=4 expand=2 dt_rank='auto' dt_min=0.001 dt_max=0.1 "
+            "dt_init='random' dt_scale=1.0 dt_init_floor=0.0001 conv_bias=True bias=False "
+            "use_fast_path=True layer_idx=None device=None dtype"
+        ),
+        "Mamba.forward": "self hidden_states inference_params=None * lengths=None",
+        "Mamba.step": "self hidden_states conv_state ssm_state=None",
+        "Mamba.allocate_inference_cache": "self batch_size max_seqlen=None dtype",
+        "row_conv": "x lod weight * past=0 batch_first=False",
+        "ctc_loss": CTC,
+        "linear_scan": SCAN,
+        "selective_scan": SELECTIVE,
+        "selective_scan_fn": (
+            "u delta A B C D=None z=None delta_bias=None delta_softplus=False "
+            "return_last_state=False"
+        ),
+    },
+    "keras": {"convert": "model", "revert": "model"},
+}
+
+
+def assert_signature(function, signature):
+    parameters = inspect.signature(function).parameters.values()
     positional = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
 
     def written(p):
         return p.name if p.default is p.empty or p.name == "dtype" else f"{p.name}={p.default!r}"
 
-    want_positional, _, want_keywords = SIGNATURES[name].partition("*")
+    want_positional, _, want_keywords = signature.partition("*")
     assert [written(p) for p in positional] == want_positional.split()
     assert {written(p) for p in keywords} >= set(want_keywords.split())
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    assert_signature(attrgetter(name)(cyops), SIGNATURES[name])
+
+
+@pytest.mark.parametrize("framework", DOORS)
+def test_the_doors_names_and_signatures(framework):
+    pytest.importorskip(framework)
+    door = import_module(f"cyops.{framework}")
+    assert set(door.__all__) == {name.partition(".")[0] for name in DOORS[framework]}
+    for name, signature in DOORS[framework].items():
+        assert_signature(attrgetter(name)(door), signature)
 
 
 def test_every_public_name_is_listed():

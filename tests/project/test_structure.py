@@ -106,6 +106,16 @@ def test_an_upward_import_would_be_seen(module, line):
     assert upward_imports(module, line)
 
 
+def test_only_the_bridge_asks_who_is_tracing():
+    questions = r"\.compiler\.|\.jit\.is_|\.fx\b|is_followed|is_exporting|needs_standard_op"
+    askers = {
+        path.parent.name
+        for path in (PACKAGE / "torch").rglob("*.py")
+        if re.search(questions, path.read_text("utf-8"))
+    }
+    assert askers == {"_bridge"}
+
+
 def test_pytorchs_private_names_are_in_one_file():
     """Any other private attribute must be one that cyops itself defines, or a named tuple's."""
     source = "".join(path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))

@@ -246,3 +246,17 @@ def test_a_call_that_pytorch_takes_over_draws_its_random_numbers(dtype):
         call = torch.func.grad(lambda x, module=module: module(x)[0].sum())
         results.append(call(x) if dtype == torch.float32 else module(x)[0])
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@frames_and_sequences
+@pytest.mark.parametrize("training", [False, True])
+def test_a_weight_replaced_in_pytorchs_own_list_counts(lengths, training):
+    pair = modules("lstm")
+    x, state = random_input(pair[0], lengths=lengths)
+    for change in [
+        lambda m: m._flat_weights.__setitem__(1, 2 * m.weight_hh_l0),
+        lambda m: setattr(m, "weight_hh_l0", torch.nn.Parameter(-m.weight_hh_l0)),
+        lambda m: m._flat_weights.__setitem__(0, 3 * m.weight_ih_l0),
+    ]:
+        with torch.set_grad_enabled(training):
+            assert_match(*[(change(module), module(x, state))[1] for module in pair])

@@ -1,10 +1,13 @@
 """convert and revert, on our own models and on a published one."""
 
 import os
+import re
 import sys
 import types
+import warnings
 import zipfile
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
+from support.kernel_calls import kernels_reached
 from support.torch_models import assert_match, assert_same_training, modules, random_input
 from torch.nn.utils import parametrizations, parametrize
 
@@ -41,18 +45,45 @@ def test_only_the_classes_change():
         convert(model.state_dict())
 
 
-def test_what_we_cannot_run_is_left_alone():
+def test_subclasses_are_left_alone():
     class Mine(torch.nn.LSTM):
         pass
 
     class Derived(cyops.torch.LSTM):
         pass
 
-    for module in (Mine(4, 5), torch.nn.GRU(4, 5).bfloat16(), torch.nn.RNN(4, 5, device="meta")):
-        kind = type(module)
-        assert type(convert(module, subclasses=False)) is kind
+    assert type(convert(Mine(4, 5), subclasses=False)) is Mine
     with pytest.warns(UserWarning, match="leaves the subclass Derived"):
         assert type(revert(Derived(4, 5))) is Derived
+
+
+@pytest.mark.parametrize("where", [{"device": "meta"}, {"dtype": torch.bfloat16}])
+def test_a_module_that_comes_to_the_cpu_later_runs_on_the_kernels(where):
+    module = convert(torch.nn.GRU(4, 5, **where)).to_empty(device="cpu").float()
+    assert kernels_reached(module, torch.ones(3, 4))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("change", [convert, partial(cyops.torch.quantize, dtype="int8")])
+def test_one_warning_says_what_was_passed_over_and_why(change):
+    def warnings_of(**parts):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            change(torch.nn.ModuleDict(parts))
+        return [str(warning.message) for warning in caught]
+
+    (message,) = warnings_of(
+        cell=torch.nn.LSTMCell(2, 2),
+        scripted=torch.jit.script(torch.nn.Sequential(torch.nn.GRU(2, 2))),
+        small=torch.ao.nn.quantized.dynamic.LSTM(2, 2),
+        plain=torch.nn.GRU(2, 2),
+    )
+    for line in [r"cell .*: a cell", r"scripted\.0 .*: TorchScript", "small .*: quantised by"]:
+        assert re.search(rf"model\.{line}", message)
+    assert "plain" not in message
+    (message,) = warnings_of(head=torch.nn.Linear(2, 2))
+    assert message.startswith("the model has nothing for cyops")
+    assert not warnings_of(done=change(torch.nn.GRU(2, 2)), head=torch.nn.Linear(2, 2))
 
 
 def test_a_parametrised_module():

@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
+from support.kernel_calls import kernel_calls
 from support.torch_models import TRACERS, assert_match, both_dtypes, wavy_loss
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -131,12 +132,18 @@ def test_graphs_follow_the_tags_and_the_mask(how):
 
 def test_which_calls_reach_the_kernels():
     crf, emissions, tags, mask = example(torch.float32)
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile() as profile, kernel_calls() as calls:
         both_passes(crf, emissions, tags, mask)
         torch.compile(crf, backend="aot_eager")(emissions, tags, mask)
         crf.decode(emissions, mask)
     names = {event.name for event in profile.events()}
-    assert {"_Node", "_NodeBackward", "cyops::CRF"} <= names
+    assert [name for name, _ in calls] == [
+        "crf_loss",
+        "crf_loss_and_grad",
+        "crf_loss",
+        "crf_decode",
+    ]
+    assert "cyops::CRF" in names
     assert not names & {"aten::logsumexp", "aten::max"}
 
 
@@ -172,7 +179,7 @@ def test_it_pickles_by_its_public_name():
     [
         ({"emissions": torch.zeros(6, 5)}, ValueError, r"shape \(steps, batch, 5\), got \(6, 5\)"),
         ({"emissions": torch.zeros(6, 4, 3)}, ValueError, "emissions must have shape"),
-        ({"emissions": [[[0.0] * 5]]}, TypeError, "emissions must be a tensor, got list"),
+        ({"emissions": [[[0.0] * 5]]}, TypeError, "emissions must be a tensor.*, got list"),
         ({"tags": torch.zeros(4, 6)}, ValueError, "tags must have shape"),
         ({"tags": torch.full((6, 4), 5)}, ValueError, "tags must be from 0 to 4"),
         ({"tags": torch.full((6, 4), -100)}, ValueError, "got -100"),
@@ -209,3 +216,27 @@ def test_a_fractional_tag_is_refused_off_the_kernels_too():
     crf, emissions, tags, mask = example()
     with pytest.raises(RuntimeError, match="out of bounds"):
         followed(crf, emissions, tags + 0.5, mask)
+
+
+@pytest.mark.parametrize(
+    ("helper", "method"),
+    [("_viterbi_decode", "decode"), ("_compute_score", "forward"), ("_validate", "decode")],
+)
+def test_an_override_of_a_private_method_of_pytorch_crfs_is_never_skipped(helper, method):
+    crf, emissions, tags, _ = example()
+    with pytest.raises(NotImplementedError, match="For the best paths use decode"):
+        getattr(crf, helper)(emissions)
+    crf.__class__ = type("Constrained", (CRF,), {helper: lambda *_: None})
+    with pytest.raises(TypeError, match=f"would not call your {helper}.*override {method}"):
+        crf.decode(emissions) if method == "decode" else crf(emissions, tags)
+
+
+@pytest.mark.parametrize("how", ["trace", "make_fx", "symbolic_trace"])
+def test_a_graph_never_keeps_the_examples_tags(how):
+    class Tagger(Model):
+        def forward(self, emissions):
+            return torch.as_tensor(self.crf.decode(emissions))
+
+    crf, emissions, *_ = example()
+    with pytest.raises(RuntimeError, match=r"CRF\.decode gives lists"):
+        TRACERS[how](Tagger(crf), (emissions.detach(),))

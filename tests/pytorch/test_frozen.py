@@ -1,9 +1,7 @@
 """Modules that `quantize` has frozen."""
 
-import gc
 import io
 import pickle
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy, deepcopy
 
@@ -13,12 +11,11 @@ pytest.importorskip("torch")
 
 import numpy as np
 import torch
-from support import SAVED
+from support import SAVED, run_python
 from support.torch_habits import LooksAtWeights
 from support.torch_models import (
     CONFIGS,
     assert_match,
-    assert_same_training,
     both_dtypes,
     every_form,
     every_module,
@@ -27,7 +24,7 @@ from support.torch_models import (
     tensors,
 )
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import cyops.torch
 from cyops.torch import quantize, revert
@@ -41,6 +38,21 @@ def frozen(name="lstm", weights="int8", **options):
 
 def assert_equal(got, want):
     torch.testing.assert_close(tensors(got), tensors(want), rtol=0, atol=0)
+
+
+def through_a_file(value, weights_only=False):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=weights_only)
+
+
+def assert_is_of_its_weights(module):
+    """It computes what a module frozen now, from the values that it shows, computes."""
+    other, x = torch.nn.LSTM(5, 19), torch.randn(6, 2, 5)
+    other.load_state_dict(module.state_dict())
+    for steps in (x[:1], x):
+        with torch.no_grad():
+            assert_equal(module(steps), quantize(other, "int8")(steps))
 
 
 def refused(function, *arguments):
@@ -62,7 +74,7 @@ def test_the_bits_are_the_quantised_layers(name, weights, inputs):
         want = [y, *(state if kind == "LSTM" else [state])]
         assert_equal(module(x, lengths=[4, 0, 6]), [*map(torch.from_numpy, want)])
         want = {name: torch.from_numpy(array) for name, array in layer.state_dict().items()}
-        torch.testing.assert_close(module.state_dict(), want, rtol=0, atol=0)
+        torch.testing.assert_close(through_a_file(module).state_dict(), want, rtol=0, atol=0)
 
 
 @every_module
@@ -107,75 +119,168 @@ def test_libraries_may_look_at_the_weights(weights):
         with mode():
             tolerance = 0.01 if weights == "int8" else 1e-4
             torch.testing.assert_close(ours.to("cpu")(x), theirs(x), rtol=0, atol=tolerance)
-    assert f"frozen={weights}" in repr(ours) and "(24, 4)" in repr(ours.rnn.weight_ih_l0)
+    assert f"frozen={weights}" in repr(ours)
+    assert repr(ours.rnn.weight_ih_l0) == repr(theirs.rnn.weight_ih_l0)
 
 
-def test_no_floats_are_kept():
+def test_a_pickle_holds_only_the_integers():
     module = torch.nn.LSTM(64, 64)
-    module(torch.zeros(2, 64))
-    old = [weakref.ref(weight) for weight in module.parameters()]
     floats = len(pickle.dumps(module))
     quantize(module, "int8", input_dtype="int8")
-    module.state_dict()
-    assert module.to("cpu").float().cpu().to(torch.float32) is module
-    gc.collect()
-    assert not any(reference() is not None for reference in old)
-    assert all(weight.untyped_storage().nbytes() == 4 for weight in module.parameters())
-    assert len(pickle.dumps(module)) < 0.33 * floats
+    for twin in (module, deepcopy(module), through_a_file(module)):
+        assert len(pickle.dumps(twin)) < 0.33 * floats
+
+
+def through_data(weight):
+    other = torch.nn.Parameter(torch.empty(0))
+    other.data = weight
+    return other
 
 
 @pytest.mark.parametrize(
-    "use",
+    "read",
     [
-        torch.sum,
         torch.clone,
-        np.from_dlpack,
-        torch.nn.init.zeros_,
-        lambda w: w[0],
-        lambda w: w.t(),
-        lambda w: w.double(),
-        lambda w: w.detach().mul_(2),
-        lambda w: w.data.fill_(1),
-        lambda w: setattr(w, "data", torch.zeros(w.shape)),
-        lambda w: torch.zeros(w.shape).copy_(w),
-        lambda w: torch.cat([w, w]),
-        lambda w: torch.nn.functional.linear(torch.ones(5), w),
-        lambda w: cyops.torch.row_conv(torch.ones(9, 5), None, w),
+        deepcopy,
+        through_data,
+        lambda w: w.t().t(),
+        lambda w: torch.nn.Parameter(w.data),
+        lambda w: torch.tensor(w.tolist()),
+        lambda w: torch.tensor(w.detach().numpy()),
+        lambda w: torch.nn.functional.linear(torch.eye(5), w).t(),
+        lambda w: cyops.torch.row_conv(w, None, torch.ones(1, 5)),
+        lambda w: through_a_file({"weight": w}, weights_only=True)["weight"],
     ],
 )
-def test_a_weights_values_cannot_be_used(use):
-    refused(use, frozen().weight_ih_l0)
+def test_a_read_gives_the_true_values(read):
+    want = modules("lstm", dtype=torch.float32)[1].weight_ih_l0
+    assert torch.equal(read(frozen().weight_ih_l0), want)
 
 
-@pytest.mark.parametrize("use", [np.asarray, torch.Tensor.tolist, torch.Tensor.numpy])
-def test_nor_can_they_leave_pytorch(use):
-    with pytest.raises(RuntimeError, match="tensor subclasses"):
-        use(frozen().weight_ih_l0)
+def test_checkpoints_of_its_weights_are_plain():
+    module, stock = frozen(), modules("lstm", dtype=torch.float32)[1]
+    for take in (torch.nn.Module.state_dict, lambda m: dict(m.named_parameters())):
+        assert b"cyops" not in pickle.dumps(take(module))
+        for got in (through_a_file(take(module), weights_only=True), deepcopy(take(module))):
+            assert_equal([*got.values()], [*take(stock).values()])
+            assert [*map(type, got.values())] == [*map(type, take(stock).values())]
+
+
+def fused_step(module):
+    module.weight_hh_l0.grad = torch.ones(76, 19)
+    torch.optim.SGD([module.weight_hh_l0], lr=0.1, fused=True).step()
+
+
+def through_a_vector(module):
+    vector = torch.randn(sum(weight.numel() for weight in module.parameters()))
+    torch.nn.utils.vector_to_parameters(vector, module.parameters())
+    module(torch.ones(1, 5))
+    vector.zero_()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        fused_step,
+        through_a_vector,
+        lambda m: m.reset_parameters(),
+        lambda m: m.weight_hh_l0.mul_(2),
+        lambda m: m.weight_hh_l0.data.mul_(2),
+        lambda m: m.weight_hh_l0.data[:38].t().data.mul_(2),
+        lambda m: m.weight_hh_l0.chunk(4)[1].data.fill_(1),
+        lambda m: m.bias_ih_l0.detach().data.add_(1),
+        lambda m: [value.copy_(-value) for value in m.state_dict().values()],
+        lambda m: [value.data.copy_(-value) for value in m.state_dict().values()],
+        lambda m: setattr(m.weight_hh_l0, "data", torch.ones(76, 19)),
+        lambda m: setattr(m, "weight_hh_l0", torch.nn.Parameter(torch.zeros(76, 19))),
+        lambda m: m.load_state_dict(torch.nn.LSTM(5, 19).state_dict(), assign=True),
+    ],
+)
+def test_a_write_takes_effect(write, mode):
+    module, x = frozen(), torch.randn(6, 2, 5)
+    before = module(x)[0]
+    with mode():
+        write(module)
+    assert not torch.equal(module(x)[0], before)
+    assert_is_of_its_weights(module)
+    module.bias_hh_l0.data.add_(1)  # and the weights are still watched
+    assert_is_of_its_weights(module)
+
+
+def test_a_collective_counts_as_a_write(tmp_path):
+    run_python(
+        f"""
+        import torch, cyops.torch
+        from torch import distributed
+        store = distributed.FileStore({str(tmp_path / "store")!r}, 1)
+        distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        gru, x = cyops.torch.quantize(torch.nn.GRU(2, 3), "float32"), torch.ones(4, 2)
+        for weight in gru.parameters():
+            distributed.scatter(weight.data, [torch.zeros(weight.shape)], src=0)
+        assert not gru(x)[0].any()
+        distributed.destroy_process_group()
+    """,
+        GLOO_SOCKET_IFNAME="lo",
+    )
+
+
+@pytest.mark.parametrize(
+    "export", [np.asarray, lambda w: w.numpy(), lambda w: w.data.cpu().view(-1).numpy()]
+)
+def test_numpys_views_are_read_only(export):
+    with pytest.raises(ValueError, match="read-only"):
+        export(frozen().state_dict()["weight_ih_l0"])[...] = 0
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        lambda m: setattr(m, "weight_hh_l0", torch.nn.Parameter(torch.zeros(76, 19))),
-        lambda m: setattr(m, "weight_hh_l0", frozen().weight_hh_l0),
-        lambda m: m.to_empty(device="cpu"),
-        lambda m: m.reset_parameters(),
-        lambda m: m.double(),
         lambda m: m.half(),
         lambda m: m.to("meta"),
+        lambda m: m.weight_hh_l0.data.fill_(torch.nan),
         lambda m: prune.l1_unstructured(m, "weight_hh_l0", 0.5),
+        lambda m: parametrize.register_parametrization(m, "weight_hh_l0", torch.nn.Tanh()),
     ],
 )
-def test_a_change_is_never_ignored(change):
+def test_weights_that_cannot_be_packed_are_refused_in_every_call(change):
     module = frozen()
-    refused(lambda: (change(module), module(torch.randn(6, 2, 5))))
+    change(module)
+    for _ in range(2):
+        refused(module, torch.randn(6, 2, 5))
 
 
-def test_a_refused_move_loses_nothing():
+def test_a_move_loses_nothing():
     module, x = frozen(), torch.randn(6, 2, 5)
     want = module(x)
-    refused(module.double)
-    assert_equal([module(x), deepcopy(module)(x)], [want, want])
+    assert_equal(module.double()(x.double())[0].float(), want[0])
+    assert_equal(module.float().share_memory()(x), want)
+
+
+def test_a_model_made_in_inference_mode():
+    with torch.inference_mode():
+        module = torch.nn.LSTM(5, 19)
+        weights = [*module.parameters()]
+        quantize(module, "int8")
+        for twin in (module, deepcopy(module), through_a_file(module)):
+            twin.weight_hh_l0.data.mul_(2)
+            assert_is_of_its_weights(twin)
+    assert [*map(id, revert(module).parameters())] == [*map(id, weights)]
+
+
+@pytest.mark.parametrize("duplicate", [lambda model: model, deepcopy, through_a_file])
+def test_ties_hold(duplicate):
+    first, second, head = torch.nn.GRU(4, 5), torch.nn.GRU(4, 5), torch.nn.Linear(4, 15)
+    head.weight, second.weight_hh_l0 = first.weight_ih_l0, first.weight_hh_l0
+    model, x = quantize(torch.nn.ModuleList([first, second, head]), "int8"), torch.ones(3, 4)
+    twin = duplicate(duplicate(model))
+    assert twin[2].weight is twin[0].weight_ih_l0 and twin[1].weight_hh_l0 is twin[0].weight_hh_l0
+    assert_equal([part(x) for part in twin], [part(x) for part in model])
+    assert torch.equal(twin[0].weight_hh_l0, first.weight_hh_l0) or duplicate is through_a_file
+    before = twin[0](x)[0]
+    twin[2](x).sum().backward()
+    torch.optim.SGD(twin.parameters(), 0.1).step()
+    assert not torch.equal(twin[0](x)[0], before)
 
 
 def test_other_threads_may_call_it_during_a_move_or_a_load():
@@ -200,10 +305,14 @@ def test_a_tensor_subclass_is_named():
         frozen()(torch.randn(6, 2, 5).as_subclass(type("Tagged", (torch.Tensor,), {})))
 
 
-def test_backward():
-    module, head = frozen(), torch.nn.Linear(19, 1)
-    head(module(torch.randn(6, 2, 5))[0]).sum().backward()
-    assert head.weight.grad.any()
+def test_training_through_it_is_an_error_and_after_it_needs_no_grad():
+    module, head, x = frozen(), torch.nn.Linear(19, 1), torch.randn(6, 2, 5)
+    for steps in (x, x[:1]):
+        refused(head(module(steps)[0]).sum().backward)
+    with torch.no_grad():
+        y, _ = module(x)
+    head(y).sum().backward()
+    head(module.requires_grad_(False)(x)[0]).sum().backward()
     x, state = random_input(module)
     refused(module(x)[0].sum().backward)
     refused(module(x.detach(), state)[1][1].sum().backward)
@@ -235,6 +344,13 @@ def test_tracers():
         refused(lambda: torch.export.export(model, (x,), strict=True))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_parent_may_look_at_the_weights():
+    model, x = quantize(LooksAtWeights(), "int8"), torch.randn(6, 2, 4)
+    torch.compiler.reset()
+    assert_match(torch.compile(model, backend="aot_eager")(x), model(x))
+
+
 @every_format
 @pytest.mark.parametrize("assign", [False, True])
 def test_load_state_dict_quantises_anew(weights, assign):
@@ -246,16 +362,6 @@ def test_load_state_dict_quantises_anew(weights, assign):
     assert_match(module(x), want)
     missing, _ = module.load_state_dict({"bias_ih_l0": torch.ones(76)}, strict=False)
     assert len(missing) == 3 and module.state_dict()["bias_ih_l0"].eq(1).all()
-
-
-def test_weights_that_cannot_be_loaded_leave_the_old_ones():
-    module, x = frozen(), torch.randn(6, 2, 5)
-    want = module(x)
-    with pytest.raises(ValueError, match="weight_hh_l0 must be finite"):
-        module.load_state_dict(module.state_dict() | {"weight_hh_l0": torch.ones(76, 19) / 0})
-    with pytest.raises(RuntimeError, match="size mismatch"):
-        module.load_state_dict(torch.nn.LSTM(5, 18).state_dict())
-    assert_equal(module(x), want)
 
 
 @every_format
@@ -277,23 +383,30 @@ def test_a_stored_pickle_loads():
 
 
 @both_dtypes
-def test_revert_gives_a_float_module(dtype):
+def test_revert_gives_the_same_parameters_and_an_earlier_optimiser_trains_them(dtype):
     ours, theirs = modules("lstm-projected", dtype=dtype)
-    calls = []
     for module in (ours, theirs):
         module.bias_ih_l1.requires_grad_(False)
+    weights, calls = [*ours.parameters()], []
+    optimisers = [torch.optim.SGD(module.parameters(), 0.1) for module in (ours, theirs)]
     ours.register_forward_hook(lambda *_: calls.append(1))
     with torch.inference_mode():
-        theirs_now = quantize(quantize(ours, "int16"), "int8").state_dict()
+        quantize(quantize(ours, "int16"), "int8")
         assert type(revert(ours)) is torch.nn.LSTM and vars(ours).keys() == vars(theirs).keys()
-    theirs.load_state_dict(theirs_now)
-    assert_same_training(ours, theirs, *random_input(ours))
+    assert [(id(w), type(w)) for w in ours.parameters()] == [
+        (id(w), torch.nn.Parameter) for w in weights
+    ]
+    x, _ = random_input(ours)
+    for module, optimiser in zip((ours, theirs), optimisers, strict=True):
+        module(x)[0].sum().backward()
+        optimiser.step()
+    assert_equal([*ours.parameters()], [*theirs.parameters()])
     assert calls == [1]
 
 
 def test_dtypes_in_other_forms():
     x = torch.randn(6, 2, 5)
-    for dtype in ("INT8", np.int8, torch.int8):
+    for dtype in ("INT8", np.int8, torch.int8, torch.qint8):
         assert_equal(frozen(weights=dtype)(x), frozen()(x))
 
 

@@ -1,6 +1,7 @@
 """`lengths` gives what packing, running and padding give, wherever the modules run."""
 
 import io
+import re
 from functools import partial
 
 import pytest
@@ -22,7 +23,13 @@ from support.torch_models import (
     wavy_loss,
 )
 from torch.nn.utils import parametrizations
-from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import (
+    pack_padded_sequence,
+    pack_sequence,
+    pad_packed_sequence,
+    pad_sequence,
+)
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import cyops.torch
@@ -215,3 +222,41 @@ def test_onnx_export(root):
     session = onnxruntime.InferenceSession(file.getvalue())
     got = session.run(None, {name: tensor.numpy() for name, tensor in given.items()})
     assert_match([*map(torch.from_numpy, got)], model(given["x"], given.get("lengths")))
+
+
+@pytest.mark.parametrize("mask", [[[0, 1, 1], [1, 1, 1]], [[1, 0, 1], [1, 1, 0]]])
+def test_the_advice_for_a_mask_holds_wherever_its_padding_lies(mask):
+    ours, _ = modules("gru", batch_first=True)
+    x, mask = torch.randn(2, 3, 5).double(), torch.tensor(mask).bool()
+    with pytest.raises(ValueError, match="for a boolean mask") as caught:
+        ours(x, lengths=mask)
+    codes = re.search(r"pass (.*), which .* the lengths (.*)", str(caught.value)).groups()
+    moved, lengths = [
+        eval(code, {"pad_sequence": pad_sequence}, {"x": x, "mask": mask}) for code in codes
+    ]
+    assert_match(ours(moved, lengths=lengths)[1][:, 0], ours(x[0, mask[0]])[1])
+
+
+@pytest.mark.parametrize("name", ["lstm-projected", "gru"])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_off_the_kernels_pytorch_gets_the_modules_own_weights(name, batch_first):
+    """cuDNN warns of any others. Half precision takes the way that a GPU takes."""
+    ours, _ = modules(name, dtype=torch.float32, batch_first=batch_first)
+    x, state = random_input(ours)
+    with torch.no_grad():
+        padding = torch.arange(6)[:, None] >= torch.tensor(WITH_EMPTY)
+        x[padding.t() if batch_first else padding] = torch.nan
+    want = ours(x, state, lengths=WITH_EMPTY)
+    state = [part.half() for part in tensors(state)]
+    given = []
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function in (torch.lstm, torch.gru):
+                given.extend(args[3])
+            return function(*args, **kwargs or {})
+
+    with Spy():
+        got = ours.half()(x.half(), state if len(state) == 2 else state[0], lengths=WITH_EMPTY)
+    assert [*map(id, given)] == [*map(id, ours.parameters())]
+    torch.testing.assert_close(got, want, atol=0.01, rtol=0, check_dtype=False)

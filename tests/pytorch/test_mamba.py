@@ -13,6 +13,7 @@ import torch
 from support.torch_models import assert_match, wavy_loss
 from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.nn.utils import prune
 
 from cyops.torch import Mamba
 
@@ -198,3 +199,51 @@ def test_bad_calls_leave_the_cache_alone():
         module(x, None, [3, 1])
     with pytest.raises(ValueError, match="needs a layer_idx"):
         Mamba(20)(x, new_cache())
+
+
+def pruned(module):
+    prune.l1_unstructured(module.conv1d, "weight", 0.5)
+    module.load_state_dict({"conv1d.weight_orig": -module.conv1d.weight_orig}, strict=False)
+
+
+def wrapped(module):
+    module.conv1d.__class__ = type(
+        "Doubled", (torch.nn.Conv1d,), {"forward": lambda m, x: 2 * torch.nn.Conv1d.forward(m, x)}
+    )
+
+
+def hooked(module):
+    module.conv1d.register_forward_hook(lambda _, __, y: 2 * y)
+
+
+@pytest.mark.parametrize("change", [pruned, wrapped, hooked])
+def test_a_convolution_that_is_more_than_its_weights_is_called(change):
+    peer = pytest.importorskip("mambapy.mamba")
+    ours, theirs, x = block(), peer.MambaBlock(peer.MambaConfig(20, 1)), torch.randn(3, 7, 20)
+    theirs.load_state_dict(ours.state_dict())
+    change(ours)
+    change(theirs)
+    assert_match(both_passes(ours, x), both_passes(theirs, x))
+    assert_match(ours(x, lengths=LENGTHS)[2, :2], theirs(x)[2, :2])
+    assert_match(ours.step(x, *ours.allocate_inference_cache(3))[0], theirs(x))
+
+
+def test_a_subclasss_step_serves_inference_params_as_in_mamba_ssm():
+    module, x = block(), torch.ones(1, 1, 20)
+    module.__class__ = type("Silent", (Mamba,), {"step": lambda _, x, *cache: (0 * x, *cache)})
+    assert module(x, new_cache()).any() and not module(x, new_cache(1)).any()
+
+
+def test_other_libraries_calls_are_told_what_to_do():
+    transformers, peer = map(pytest.importorskip, ["transformers", "mambapy.mamba"])
+    x = torch.ones(2, 3, 20)
+    model = transformers.MambaModel(transformers.MambaConfig(hidden_size=20, num_hidden_layers=1))
+    model.layers[0].mixer = block()
+    with pytest.raises(TypeError, match="cannot be the mixer of a transformers block"):
+        model(inputs_embeds=x)
+    with pytest.raises(TypeError, match=r"In place of a mask.*pass lengths"):
+        block()(x, torch.ones(2, 3))
+    model = peer.Mamba(peer.MambaConfig(20, 1))
+    model.layers[0].mixer = block()
+    with pytest.raises(TypeError, match="into mambapy's MambaBlock"):
+        model.step(x[:, 0], [(None, torch.zeros(2, 40, 3))])

@@ -7,6 +7,7 @@ pytest.importorskip("torch")
 import numpy as np
 import torch
 from support import assert_same_bits
+from support.kernel_calls import kernels_reached
 from support.scans import BY_ROW, OPTIONAL, selective_case
 from support.torch_models import assert_match, wavy_loss
 from torch.utils.flop_counter import FlopCounterMode
@@ -56,7 +57,7 @@ def check_every_route(function, case):
     want = getattr(cyops, function.__name__)(**arrays)
     assert_same_bits([x.detach() for x in got[:2]], want)
     with FlopCounterMode(display=False):
-        assert "_Node" not in function(**case)[0].grad_fn.name()
+        assert not kernels_reached(function, **case)
         assert_match(both_passes(function, case), got)
     on_meta = function(**case | {name: x.to("meta") for name, x in tensors_of(case).items()})
     assert [(x.is_meta, x.shape) for x in on_meta] == [(True, x.shape) for x in want]
@@ -128,6 +129,21 @@ class TestBothScans:
             moved = {name: x.to(device) for name, x in tensors_of(case).items()}
             with pytest.raises(ValueError, match="lod must sum to the 8 rows"):
                 function(**case | moved | {"lod": [1, 2, 3]})
+
+
+@pytest.mark.parametrize("softplus", [False, True])
+@pytest.mark.parametrize("form", ["ragged", "time-first"])
+@pytest.mark.parametrize(("name", "value"), [("A", -torch.inf), ("state", torch.inf)])
+def test_padding_adds_no_nan_to_a_graph_of_gradients(name, value, form, softplus):
+    case = arguments(form, ("state",)) | {"delta_softplus": softplus}
+    case["delta"].detach().abs_()
+    case[name].detach()[1, 0] = value  # the second sequence is all padding
+    leaves = [*tensors_of(case).values()]
+    want, got = [
+        torch.autograd.grad(selective_scan(**case)[0].sum(), leaves, create_graph=create_graph)
+        for create_graph in (False, True)
+    ]
+    torch.testing.assert_close(got, want, equal_nan=True)
 
 
 def test_a_graph_of_gradients_has_zeros_for_what_the_loss_does_not_use():

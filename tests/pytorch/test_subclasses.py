@@ -3,16 +3,20 @@
 import io
 import pickle
 import warnings
+from contextlib import nullcontext
 from copy import copy, deepcopy
+from functools import partial
 
 import pytest
 
 pytest.importorskip("torch")
 
 import torch
-from support.torch_habits import HalvesAWeight, MixedLSTM, WithHead
+from support.kernel_calls import kernels_reached
+from support.torch_habits import HalvesAWeight, MixedLSTM, NegatesItsState, WithHead
 from support.torch_models import assert_match, assert_same_training, random_input
 from torch.nn.utils import parametrizations, parametrize
+from torch.utils.flop_counter import FlopCounterMode
 
 import cyops.torch
 from cyops.torch import convert, quantize, revert
@@ -21,8 +25,7 @@ MAKERS = [lambda: MixedLSTM(4, 5, 2), lambda: WithHead(4), lambda: HalvesAWeight
 
 
 def runs_on_the_kernels(module):
-    state = module(random_input(module)[0])[1]
-    return type((state[0] if module.mode == "LSTM" else state).grad_fn).__name__ == "_NodeBackward"
+    return "run_forward" in kernels_reached(module, random_input(module)[0])
 
 
 def through_a_file(model):
@@ -71,7 +74,7 @@ def test_one_warning_names_those_left_alone():
     with pytest.warns(UserWarning, match="subclasses=True") as caught:
         convert(model)
     (message,) = [str(warning.message) for warning in caught]
-    assert message.count("support.torch_habits.MixedLSTM") == 1 and "Loss" in message
+    assert message.count("support.torch_habits.MixedLSTM") == 2 and "Loss" in message
     assert "Derived" not in message and caught[0].filename == __file__
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -107,7 +110,7 @@ def test_tracers():
 def test_a_frozen_subclass(make):
     theirs = make()
     ours, x = deepcopy(theirs), torch.randn(6, 2, 4)
-    with pytest.warns(UserWarning, match="quantize leaves these subclasses"):
+    with pytest.warns(UserWarning, match="(?s)quantize leaves .* a subclass"):
         assert type(quantize(ours, "int8")) is type(theirs)
     converted = type(convert(ours, subclasses=True))
     assert type(quantize(ours, "int8", subclasses=False)) is converted
@@ -125,3 +128,27 @@ def test_a_frozen_subclass(make):
 def test_a_frozen_subclass_cannot_silently_compute_a_weight():
     with pytest.raises(RuntimeError, match="revert"):
         quantize(HalvesAWeight(4, 5), "int8", subclasses=True)(torch.randn(6, 2, 4))
+
+
+@pytest.mark.parametrize("change", [convert, partial(quantize, dtype="int8")])
+def test_one_that_overrides_a_helper_is_left_alone_with_a_warning(change):
+    module = NegatesItsState(4, 5)
+    with pytest.warns(UserWarning, match=r"NegatesItsState\): overrides permute_hidden"):
+        assert type(change(module, subclasses=True)) is NegatesItsState
+
+
+@pytest.mark.parametrize("form", ["time-first", "unsorted"])
+@pytest.mark.parametrize("lengths", [[1, 1], [2, 3]])
+def test_a_helper_that_a_subclass_of_ours_or_an_instance_overrides_runs(form, lengths):
+    with pytest.warns(UserWarning, match="runs on PyTorch's own code, as it overrides permute_h"):
+        derived = type("Derived", (NegatesItsState, cyops.torch.GRU), {})(4, 5)
+    theirs, patched = NegatesItsState(4, 5), cyops.torch.GRU(4, 5)
+    patched.permute_hidden = theirs.permute_hidden
+    x, state = random_input(theirs, form, lengths)
+    for ours in (derived, patched):
+        ours.load_state_dict(theirs.state_dict())
+        with torch.no_grad():
+            assert_match(ours(x, state), theirs(x, state))
+            for way in (nullcontext(), FlopCounterMode(display=False)) * (form == "time-first"):
+                with way:
+                    assert_match(ours(x, state, lengths=[len(x)] * 2), theirs(x, state))

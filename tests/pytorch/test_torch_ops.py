@@ -84,14 +84,10 @@ class TestBothOperators:
         assert_match(got, with_gradients(call(x), x)[1])
         assert torch.autograd.gradgradcheck(call, x, fast_mode=True)
 
-    def test_what_they_cannot_do(self, call):
-        x = leaf(sum(LENGTHS), 5)
-        with pytest.raises(RuntimeError, match="must be on the CPU"):
-            call(x.to("meta"))
-        with pytest.raises(TypeError, match="must be float32 or float64"):
-            call(x.half())
-        with pytest.raises(ValueError, match="lod must sum to the 17 rows"):
-            call(x[1:])
+    def test_bad_lengths_have_one_message_on_any_device(self, call):
+        for device in ("cpu", "meta"):
+            with pytest.raises(ValueError, match="lod must sum to the 17 rows"):
+                call(leaf(sum(LENGTHS) - 1, 5).to(device))
 
 
 def test_a_packed_sequence_is_refused_with_the_way_out():

@@ -12,6 +12,7 @@ pytest.importorskip("torch")
 import numpy as np
 import torch
 from support import run_python
+from support.kernel_calls import kernel_calls, kernels_reached
 from support.torch_models import (
     GRAPH_MAKERS,
     assert_match,
@@ -85,18 +86,15 @@ def refused(function, *arguments):
 OLDEST_DYNAMO = torch.__version__ < "2.8"
 
 
-def pytorch_events(function, *inputs):
-    with torch.profiler.profile() as profile:
-        with_gradient(function, *inputs)
-    return {event.name for event in profile.events()}
-
-
 @every_call
 @pytest.mark.parametrize("mode", [nullcontext, BaseTorchFunctionMode, lambda: torch.device("cpu")])
 def test_eager_calls_reach_the_kernels(name, mode):
     model, inputs = Model(name), example(4, 2)
     with mode():
-        assert {"_Node", "_NodeBackward"} <= pytorch_events(model, *inputs)
+        with kernel_calls() as forward:
+            y = model(inputs[0].requires_grad_(), inputs[1])
+        backward = kernels_reached(y.sum().backward)
+    assert forward and (backward or name == "ctc_loss")  # whose tape is its gradient
 
 
 @pytest.mark.parametrize(
@@ -116,9 +114,10 @@ def test_the_kernels_run_even_if_cyops_was_imported_in_a_mode():
         with torch.inference_mode(), torch.utils.flop_counter.FlopCounterMode(display=False):
             import cyops.torch
         gru, x = cyops.torch.GRU(2, 3), torch.ones(4, 2)
-        assert type(gru(x)[0].grad_fn).__name__ == "_NodeBackward"
+        from support.kernel_calls import kernels_reached
+        assert kernels_reached(gru, x)
         with torch.utils.flop_counter.FlopCounterMode(display=False):
-            assert type(gru(x)[0].grad_fn).__name__ != "_NodeBackward"
+            assert not kernels_reached(gru, x)
     """)
 
 
@@ -129,7 +128,8 @@ def test_the_kernels_run_whichever_dispatch_keys_are_the_default():
         one_more = torch._C.DispatchKeySet(torch._C.DispatchKey.Conjugate)
         torch._C._dispatch_tls_local_include_set = lambda: default() | one_more
         import cyops.torch
-        assert type(cyops.torch.GRU(2, 3)(torch.ones(4, 2))[0].grad_fn).__name__ == "_NodeBackward"
+        from support.kernel_calls import kernels_reached
+        assert kernels_reached(cyops.torch.GRU(2, 3), torch.ones(4, 2))
     """)
 
 
@@ -262,10 +262,13 @@ def test_dispatch_modes_and_tensor_subclasses_see_pytorchs_operators():
     assert type(ours(x.as_subclass(Tagged))[0]) is Tagged
 
 
-def test_scripting_is_an_error():
+def test_scripting_is_an_error_whose_advice_works():
     for module in (modules("gru")[0], cyops.torch.CTCLoss()):
         refused(torch.jit.script, torch.nn.Sequential(module))
-    refused(torch.jit.script, row_conv)
+        torch.jit.script(cyops.torch.revert(module))
+    for other in (row_conv, cyops.torch.CRF(4), cyops.torch.Mamba(4)):
+        with pytest.raises(RuntimeError, match=r"scripted; use torch.jit.trace or torch.export$"):
+            torch.jit.script(other)
 
 
 @pytest.fixture

@@ -119,3 +119,27 @@ def test_chunks_that_await_a_backward_pass_hold_no_more_than_pytorchs():
     code = "from support import memory; print(memory.peak_of_chunked_training({!r}))"
     ours, theirs = (int(run_python(code.format(name)).stdout) for name in ("cyops", "torch"))
     assert ours <= theirs
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "layer = cyops.GRU(1, 1)",
+        "layer = cyops.Conv1d(1, 1, 1)",
+        "import torch, cyops.torch; gru = cyops.torch.GRU(1, 1); "
+        "layer = lambda x: gru(torch.from_numpy(x))",
+    ],
+    ids=["GRU", "Conv1d", "torch"],
+)
+def test_no_cache_of_shapes_grows_with_the_batch(setup):
+    if "torch" in setup:
+        pytest.importorskip("torch")
+    run_python(f"""
+        import tracemalloc, numpy as np, cyops
+        {setup}
+        layer(np.ones((1, 2, 1), np.float32))
+        tracemalloc.start()
+        for batch in range(50_000, 50_020):
+            layer(np.ones((1, batch, 1), np.float32))
+        assert tracemalloc.get_traced_memory()[0] < 50_000 * 8
+    """)

@@ -63,3 +63,10 @@ class LooksAtWeights(torch.nn.Module):
         h = weight.detach().new(*shape).zero_() + weight.data.new_zeros(shape)
         c = torch.zeros(shape, dtype=weight.dtype, device=weight.device).type_as(weight)
         return self.output(self.rnn(x.to(weight), (h, c))[0])
+
+
+class NegatesItsState(torch.nn.GRU):
+    """It overrides a method that torch.nn's own `forward` calls."""
+
+    def permute_hidden(self, hx, permutation):
+        return -super().permute_hidden(hx, permutation)

@@ -1,7 +1,10 @@
-"""A pair of kernels as a node of autograd's graph, and as operators for `torch.compile`."""
+"""The one route from a call to the kernels, or else to PyTorch's standard operators.
+
+The kernels run directly, as a node of autograd's graph, or as operators of `torch.compile`.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
@@ -10,16 +13,19 @@ import torch
 from torch import Tensor
 
 from ..._checks import Array
-from .tensors import as_tensor, copies
-from .tracing import needs_standard_operators
+from .private import dynamo_callback, is_followed
+from .tensors import adopt_thread_limit, as_tensor, copies, suits_kernels
+from .tracing import PLAIN_TENSORS, needs_standard_operators, outside_graphs, run_standard
 
 _form = attrgetter("shape", "dtype")
 
 
 class Call(NamedTuple):
-    inputs: Sequence[Tensor]  # differentiable, and `checked`
-    indices: Sequence[Any]  # lengths and labels, unchecked; the kernels get copies, not tensors
-    options: Any  # the operator's own named tuple, whose fields are bool, int or str
+    """`indices` and `options` are named tuples of the operator's own."""
+
+    inputs: Sequence[Tensor]  # differentiable, and of one dtype
+    indices: Any  # lengths and labels, unchecked; the kernels get copies, not tensors
+    options: Any  # bool, int or str
 
 
 class Operator(ABC):
@@ -27,9 +33,9 @@ class Operator(ABC):
 
     has_second_derivative = True
 
-    def __init__(self, name: str, options: Any) -> None:
-        """`options` is the class of its calls' options."""
-        self.name, self._options = name, options
+    def __init__(self, name: str, indices: Any, options: Any) -> None:
+        """`indices` and `options` are the classes of those parts of its calls."""
+        self.name, self._indices, self._options = name, indices, options
         fields = [f"{kind.__name__} {field}" for field, kind in options.__annotations__.items()]
         call = ", ".join(["Tensor[] inputs", "Tensor?[] indices", *fields])
         self._forward_op = torch.library.custom_op(
@@ -38,7 +44,7 @@ class Operator(ABC):
             mutates_args=(),
             schema=f"({call}, bool training) -> Tensor[]",
         )
-        self._forward_op.register_fake(self._with_flat_arguments(self.fake, list))
+        self._forward_op.register_fake(self._with_flat_arguments(self._fake, list))
         self._forward_op.register_autograd(self._differentiate, setup_context=self._save)
         self._backward_op = torch.library.custom_op(
             f"cyops::{name}_backward",
@@ -61,12 +67,23 @@ class Operator(ABC):
         """An array for each `needed` input. Of several `upstream`, some may be None."""
 
     @abstractmethod
-    def fake(self, call: Call, training: bool) -> list[Tensor]:
-        """Tensors with the shapes and dtypes of the outputs."""
+    def shapes(self, call: Call) -> list[Sequence[Any]]:
+        """Those of the results, and then that of the tape."""
 
     @abstractmethod
     def standard(self, call: Call) -> Sequence[Tensor]:
         """The results, from PyTorch's standard operators."""
+
+    @staticmethod
+    def takes(first: Any, others: Iterable[Any]) -> bool:
+        """Whether the kernels can read the `first` tensor, and no tracer must see into them."""
+        return not needs_standard_operators((first, *others)) and suits_kernels(first)
+
+    def __call__(self, call: Call) -> Sequence[Tensor]:
+        """The results, for inputs that are `in_one_dtype`, and so on one device."""
+        if self.takes(call.inputs[0], (*call.inputs, *call.indices)):
+            return self.run(call)
+        return run_standard(self.name, self.standard, call)
 
     def run(self, call: Call) -> Sequence[Tensor]:
         """The results, from the kernels. In eager calls a `torch.library` operator is too slow."""
@@ -75,21 +92,24 @@ class Operator(ABC):
             indices = [as_tensor(item) for item in call.indices]
             outputs = self._forward_op(call.inputs, indices, *call.options, training)
             return outputs[:-1] if training else outputs
-        return self._run_eagerly(call, training)
+        return (self._run_eagerly if dynamo_callback() is None else self._shielded)(call, training)
 
-    @torch.compiler.disable  # Dynamo would take up the calls inside a frame that it had given up
     def _run_eagerly(self, call: Call, training: bool) -> Sequence[Tensor]:
-        if call.indices:  # the caller may reuse its own before the backward pass
-            call = Call(call.inputs, copies(call.indices), call.options)
+        if any([item is not None for item in call.indices]):  # the caller may reuse its own
+            call = Call(call.inputs, self._indices._make(map(copies, call.indices)), call.options)
         return _Node.apply((self, call), *call.inputs) if training else self.outputs(call, False)
 
+    _shielded = outside_graphs(_run_eagerly)
+
     def outputs(self, call: Call, training: bool) -> list[Tensor]:
+        adopt_thread_limit()
         return [*map(torch.from_numpy, self.forward(call, training))]
 
     def gradients(
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> list[Tensor]:
         """Those that are `needed`, from the kernels."""
+        adopt_thread_limit()
         arrays = self.backward(call, tape, upstream, needed)
         return [*map(torch.from_numpy, compress(arrays, needed))]
 
@@ -128,9 +148,16 @@ class Operator(ABC):
 
     def _with_flat_arguments(self, method: Callable[..., Any], convert_indices: Any) -> Any:
         count = len(self._options._fields)
-        return lambda inputs, indices, *rest: method(
-            Call(inputs, convert_indices(indices), self._options(*rest[:count])), *rest[count:]
-        )
+
+        def flat(inputs: list[Tensor], indices: list[Any], *rest: Any) -> Any:
+            named = self._indices(*convert_indices(indices)), self._options(*rest[:count])
+            return method(Call(inputs, *named), *rest[count:])
+
+        return flat
+
+    def _fake(self, call: Call, training: bool) -> list[Tensor]:
+        outputs = [call.inputs[0].new_empty(shape) for shape in self.shapes(call)]
+        return outputs if training else outputs[:-1]
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         differentiable, indices, *options, _ = inputs
@@ -139,18 +166,25 @@ class Operator(ABC):
 
     def _differentiate(self, ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
         tape, *saved = ctx.saved_tensors
-        call = Call(saved[: ctx.count], saved[ctx.count :], ctx.options)
+        call = Call(saved[: ctx.count], self._indices(*saved[ctx.count :]), ctx.options)
         needed, *others = ctx.needs_input_grad
         if torch.is_grad_enabled():
             gradients = self.standard_gradients(call, call.inputs, upstream[:-1], needed)
         else:
-            gradients = self._backward_op(*call[:2], *call.options, tape, upstream[:-1], needed)
+            flat = (call.inputs, [*call.indices], *call.options)
+            gradients = self._backward_op(*flat, tape, upstream[:-1], needed)
         nothing = [[None] * len(other) if isinstance(other, list) else None for other in others]
         return _spread(gradients, needed), *nothing
 
 
 def is_training(inputs: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any([x.requires_grad for x in inputs])
+
+
+def is_plain_inference(inputs: Sequence[Any]) -> bool:
+    """Whether they are all ordinary tensors, and the call needs no gradient and is not followed."""
+    are_odd = {*map(type, inputs)}.difference(PLAIN_TENSORS)
+    return not (are_odd or is_training(inputs) or is_followed())
 
 
 def _spread(gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
@@ -173,7 +207,7 @@ class _Node(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @torch.compiler.disable
+    @outside_graphs
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         tape, *saved = ctx.saved_tensors  # raises if one was freed or edited in place
         (operator, indices, options, forms), needed = ctx.job, ctx.needs_input_grad[1:]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from ..._kernels import host
 from ..._lod import LoD
@@ -23,6 +24,10 @@ copy = partial(host.copy_tensor, _NUMPY_DTYPES)
 borrow = partial(host.borrow_tensor, _NUMPY_DTYPES)
 borrow_cells = partial(host.borrow_cells, _NUMPY_DTYPES)
 
+# PyTorch hands its thread count to OpenMP in each thread only when it first works there, or is
+# asked this. So this comes before the kernels.
+adopt_thread_limit = torch.get_num_threads
+
 
 def is_dense(value: Any, dtypes: Container[torch.dtype]) -> bool:
     """Whether it is an ordinary tensor on the CPU, of one of the dtypes."""
@@ -38,8 +43,14 @@ def suits_kernels(value: Any) -> bool:
     )
 
 
+def _check_dense(name: str, x: Tensor) -> None:
+    if x.is_nested or x.layout is not torch.strided:
+        got = "a nested one" if x.is_nested else x.layout
+        raise TypeError(f"{name} must be a dense tensor for cyops.torch, got {got}")
+
+
 def checked(name: str, value: Any) -> Tensor:
-    """A CPU tensor of float32 or float64. Under autocast, half precision is widened to float32."""
+    """For torch.nn's modules: a CPU tensor of float32 or float64, or of half under autocast."""
     if is_dense(value, DTYPES):
         return value
     if suits_kernels(value):
@@ -48,19 +59,50 @@ def checked(name: str, value: Any) -> Tensor:
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if not value.is_cpu:
         raise RuntimeError(f"{name} must be on the CPU for cyops.torch, got device {value.device}")
-    if not is_dense(value, [value.dtype]):
-        got = "a nested one" if value.is_nested else value.layout
-        raise TypeError(f"{name} must be a dense tensor for cyops.torch, got {got}")
+    _check_dense(name, value)
     raise TypeError(f"{name} must be float32 or float64 for cyops.torch, got {value.dtype}")
+
+
+def widened(x: Tensor) -> Tensor:
+    """Half precision as float32."""
+    return x if x.dtype in DTYPES else x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _check_floating(name: str, x: Any) -> None:
+    if isinstance(x, PackedSequence):
+        raise TypeError(
+            f"{name} must be a tensor, got a PackedSequence, whose data is in time order and not "
+            f"ragged; use pad_packed_sequence, and for a loss cyops.torch.CTCLoss"
+        )
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        got = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"{name} must be a tensor of real floating-point numbers, got {got}")
+    _check_dense(name, x)
+
+
+def in_one_dtype(tensors: dict[str, Any]) -> list[Tensor]:
+    """An operator's inputs, checked, as float64 if any of them is, and otherwise as float32."""
+    first, is_double = next(iter(tensors)), False
+    for name, x in tensors.items():
+        if not is_dense(x, DTYPES):
+            _check_floating(name, x)
+        if not (x.is_cpu and tensors[first].is_cpu) and x.device != tensors[first].device:
+            devices = f"{tensors[first].device}, got {x.device}"
+            raise RuntimeError(f"{name} must be on the device of {first}, {devices}")
+        is_double = is_double or x.dtype == torch.float64
+    dtype = torch.float64 if is_double else torch.float32
+    return [x if x.dtype == dtype else x.to(dtype) for x in tensors.values()]
 
 
 def copies(numbers: Any) -> Any:
     """Lengths or labels, copied and with no tensors left for NumPy to convert: see `view`."""
+    if numbers is None or isinstance(numbers, LoD):
+        return numbers
     if isinstance(numbers, Tensor):
         return copy(numbers.cpu())
     if isinstance(numbers, (list, tuple)):
         return [item if type(item) is int else copies(item) for item in numbers]
-    return numbers if numbers is None or isinstance(numbers, LoD) else np.array(numbers)
+    return np.array(numbers)
 
 
 @torch.compiler.assume_constant_result

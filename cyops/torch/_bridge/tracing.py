@@ -1,4 +1,4 @@
-"""Which way a call goes. PyTorch's tracers and transforms cannot see into the kernels.
+"""Who follows a call. PyTorch's tracers and transforms cannot see into the kernels.
 
 - A plain eager call runs the kernels directly.
 - `torch.compile` gets them as `torch.library` operators.
@@ -6,16 +6,26 @@
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from functools import wraps
+from typing import Any, NoReturn, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Proxy
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.proxy import TraceError
 
-from .private import is_followed
+from ..._lod import LoD
+from .private import dynamo_callback, is_exporting, is_followed
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+# Dynamo would take up the calls inside a frame that it had given up. This costs a microsecond, so
+# the commonest calls skip it where there is no `dynamo_callback`.
+outside_graphs = torch.compiler.disable
 
 
 def _has_stand_in(values: Iterable[Any]) -> bool:
@@ -35,9 +45,19 @@ def needs_standard_operators(values: Iterable[Any]) -> bool:
     return is_followed() or _has_stand_in(values)
 
 
+def are_readable(values: Iterable[Any]) -> bool:
+    """Whether Python may read these tensors and branch on their numbers, as nothing follows it."""
+    return not (torch.compiler.is_dynamo_compiling() or needs_standard_operators(values))
+
+
+def graph_takes_any_length() -> bool:
+    """Whether the graph being made must serve longer sequences too, which rules out a loop."""
+    return torch.jit.is_tracing()
+
+
 def run_standard(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a function of standard operators, and answers for their refusals."""
-    if torch.compiler.is_dynamo_compiling():
+    """Calls a function of standard operators, and answers for their refusals under a tracer."""
+    if torch.compiler.is_dynamo_compiling() or not needs_standard_operators(arguments):
         return function(*arguments)
     try:
         return function(*arguments)
@@ -48,7 +68,48 @@ def run_standard(name: str, function: Callable[..., Any], *arguments: Any) -> An
         ) from error
 
 
-def fx_tracer(values: Iterable[Any]) -> Any:
+def by_compiler(in_graph: Callable[..., Any], eagerly: Callable[..., Any]) -> Callable[..., Any]:
+    """A recurrent module's `forward`, from its two ways. Each takes module, input, hx and lengths.
+
+    Dynamo gives up on a frame that holds such a module unless `allow_rnn` is set, so the choice
+    must be made in that very frame.
+    """
+    shielded = outside_graphs(eagerly)
+
+    def forward(self: Any, input: Any, hx: Any = None, *_: Any, lengths: Any = None) -> Any:
+        """`lengths` goes with padded input, as if that were packed and the result padded again."""
+        lengths = given_lengths(_, lengths, "input and hx")
+        if torch.compiler.is_dynamo_compiling():
+            return in_graph(self, input, hx, lengths)
+        return (eagerly if dynamo_callback() is None else shielded)(self, input, hx, lengths)
+
+    return forward
+
+
+def given_lengths(extra: Any, lengths: Any, positional: str) -> Any:
+    """The tracing exporter of `torch.onnx` passes even a keyword-only argument by position."""
+    if type(extra) is not tuple:  # but a proxy: this is torch.fx's root, which torch.nn refuses
+        return None
+    if not extra:
+        return lengths
+    if len(extra) > 1 or not torch.jit.is_tracing():
+        raise TypeError(f"forward takes only {positional} by position; pass lengths by its name")
+    return extra[0]
+
+
+def refuse_export(message: str) -> None:
+    if is_exporting():
+        raise RuntimeError(message)
+
+
+def refuse_recording(message: str, values: Iterable[Any]) -> None:
+    """For a result that is no tensor, which a graph would hold as a constant for every input."""
+    is_recorded = is_followed() and (torch.jit.is_tracing() or get_proxy_mode() is not None)
+    if is_recorded or _fx_tracer(values) is not None:
+        raise RuntimeError(message)
+
+
+def _fx_tracer(values: Iterable[Any]) -> Any:
     """The tracer of `torch.fx.symbolic_trace`, if one of the values comes from it."""
     for value in values:
         if type(value) is Tensor:
@@ -56,26 +117,46 @@ def fx_tracer(values: Iterable[Any]) -> Any:
         if isinstance(value, Proxy):
             return value.tracer
         if isinstance(value, (tuple, list)):
-            tracer = fx_tracer(value)
+            tracer = _fx_tracer(value)
             if tracer is not None:
                 return tracer
     return None
 
 
-def refuse_scripting(*_: Any) -> NoReturn:
-    raise RuntimeError(
-        "cyops.torch cannot be scripted; use torch.export, torch.jit.trace or cyops.torch.revert"
-    )
+def _fx_argument(value: Any) -> Any:
+    value = value.lengths if isinstance(value, LoD) else value
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _refuse_scripting(advice: str = "use torch.jit.trace or torch.export") -> NoReturn:
+    raise RuntimeError(f"cyops.torch cannot be scripted; {advice}")
+
+
+def leaf_function(function: Function) -> Function:
+    """A public function as one node to `torch.fx`, and with advice for `torch.jit.script`."""
+
+    @wraps(function)
+    def leaf(*args: Any, **kwargs: Any) -> Any:
+        tracer = _fx_tracer((*args, *kwargs.values()))
+        if tracer is None:
+            return function(*args, **kwargs)
+        keywords = {name: _fx_argument(value) for name, value in kwargs.items()}
+        return tracer.create_proxy("call_function", leaf, (*map(_fx_argument, args),), keywords)
+
+    vars(leaf)["__prepare_scriptable__"] = _refuse_scripting
+    return cast(Function, leaf)
 
 
 class Leaf(torch.nn.Module):
     """One node to `torch.fx`, which would grant that only to modules of `torch.nn`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tracer = fx_tracer((*args, *kwargs.values()))
+        tracer = _fx_tracer((*args, *kwargs.values()))
         if tracer is None:
             return super().__call__(*args, **kwargs)
         return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
 
     def __prepare_scriptable__(self) -> NoReturn:
-        refuse_scripting()
+        if isinstance(self, (torch.nn.RNNBase, torch.nn.CTCLoss)):
+            _refuse_scripting("use torch.nn's class, which cyops.torch.revert gives back")
+        _refuse_scripting()

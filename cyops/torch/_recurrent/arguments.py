@@ -9,6 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._bridge.tensors import checked
+from .batch import Indices
+
+_NO_INDICES = Indices()
 
 
 def options_of(module: torch.nn.RNNBase, hx: Any) -> tuple[Any, ...]:
@@ -22,17 +25,6 @@ def options_of(module: torch.nn.RNNBase, hx: Any) -> tuple[Any, ...]:
 
 def drops_out(module: torch.nn.RNNBase) -> bool:
     return module.training and module.dropout > 0 and module.num_layers > 1
-
-
-def given_lengths(extra: Any, lengths: Any, positional: str = "input and hx") -> Any:
-    """The tracing exporter of `torch.onnx` passes even a keyword-only argument by position."""
-    if type(extra) is not tuple:  # but a proxy: this is torch.fx's root, which torch.nn refuses
-        return None
-    if not extra:
-        return lengths
-    if len(extra) > 1 or not torch.jit.is_tracing():
-        raise TypeError(f"forward takes only {positional} by position; pass lengths by its name")
-    return extra[0]
 
 
 def _checked_input(x: Any, dtype: torch.dtype) -> Tensor:
@@ -63,14 +55,16 @@ def checked_data(mode: str, sequences: Any, hx: Any, dtype: torch.dtype) -> list
     return [x, *map(checked, names, state_parts(mode, hx))]
 
 
-def indices_of(sequences: Any, lengths: Any) -> list[Any]:
+def indices_of(sequences: Any, lengths: Any) -> Indices:
     is_packed = isinstance(sequences, PackedSequence)
+    if lengths is None and is_packed:
+        return Indices(None, sequences.batch_sizes, sequences.unsorted_indices)
     if lengths is None:
-        return [sequences.batch_sizes, sequences.unsorted_indices] if is_packed else []
+        return _NO_INDICES
     if is_packed or (isinstance(sequences, Tensor) and sequences.ndim != 3):
         got = "a PackedSequence" if is_packed else f"shape {tuple(sequences.shape)}"
         raise ValueError(f"lengths goes with padded, 3-D input, got {got}")
-    return [lengths]
+    return Indices(lengths)
 
 
 def module_results(sequences: Any, results: Sequence[Tensor]) -> tuple[Any, Any]:

@@ -9,31 +9,38 @@ import torch
 
 from ..._arrays import empty
 from ..._kernels import KERNELS
+from ..._recurrent.stack import Stack
 from ..._threads import get_num_threads
-from .._bridge.operator import is_training
-from .._bridge.private import is_followed
-from .._bridge.tensors import borrow, borrow_cells
-from .._bridge.tracing import PLAIN_TENSORS
-from .operator import h_and_c, unpacked_batch
+from .._bridge.operator import is_plain_inference
+from .._bridge.tensors import adopt_thread_limit, borrow, borrow_cells
+from .batch import full_batches, h_and_c
 
 
-def run_frame(options: tuple[Any, ...], x: Any, hx: Any, weights: list[Any]) -> Any:
-    """The module's results, or None."""
+def run_frame(
+    options: tuple[Any, ...], x: Any, hx: Any, weights: list[Any], stack: Stack | None = None
+) -> Any:
+    """The module's results, or None. A frozen module gives its stack in place of weights."""
     given = () if hx is None else hx if type(hx) is tuple and len(hx) == 2 else (hx,)
-    inputs = [x, *given, *weights]
-    if {*map(type, inputs)}.difference(PLAIN_TENSORS) or is_training(inputs) or is_followed():
+    if not is_plain_inference([x, *given, *weights]):
         return None
     try:
         x = borrow(x)
-        batch, kernels = unpacked_batch(options, x.shape), KERNELS[x.dtype]
+        batch, kernels = full_batches[x.shape, options], KERNELS[x.dtype]
         model = batch.model
         if not batch.is_frame or len(model.formulas) > 1 or 1 + len(given) != model.first_weight:
             return None
-        state, cells = batch.state(given, x.dtype), borrow_cells(weights, model.shapes, x.dtype)
+        state = batch.state(given, x.dtype)
+        if stack is None:
+            cells = borrow_cells(weights, model.shapes, x.dtype)
+            layers = kernels.pack_layers(model.formulas, cells, True, 1)
+        elif x.dtype is stack.dtype:
+            layers = stack.layers
+        else:
+            return None
     except Exception:
         return None
-    layers = kernels.pack_layers(model.formulas, cells, True, 1)
     y, (h, c) = empty(batch.y_shape, x.dtype), h_and_c(state)
+    adopt_thread_limit()
     kernels.run_forward(
         layers, kernels.Schedule(batch.layout), x=x, outputs=[y] * len(layers), h=h, c=c,
         trace=None, tape=None, threads=get_num_threads(),

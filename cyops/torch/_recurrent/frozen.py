@@ -1,78 +1,80 @@
-"""A recurrent module as a shell round a layer of cyops, whose weights are packed once."""
+"""A recurrent module whose weights are packed into a layer of cyops, and again if they change."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple, NoReturn
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.nn.utils.rnn import PackedSequence
 
 from ..._layers import recurrent
 from ..._layers.layer import RecurrentLayer
+from ..._recurrent.spec import Spec
 from .._bridge.operator import Call, is_training
-from .._bridge.private import flat_weights, set_weights, stored_weights, take_other_weights
-from .._bridge.tensors import copies, copy
-from .._bridge.tracing import needs_standard_operators
-from .arguments import (
-    checked_data,
-    drops_out,
-    given_lengths,
-    indices_of,
-    module_results,
-    options_of,
-)
-from .frozen_weight import _FrozenWeight
-from .modules import OnKernels
-from .operator import Options, h_and_c, x_and_batch
+from .._bridge.private import flat_weights, marks_of, stored_weights, with_weights
+from .._bridge.tensors import DTYPES, adopt_thread_limit, copies, copy, is_dense
+from .._bridge.tracing import are_readable, by_compiler
+from .arguments import checked_data, drops_out, indices_of, module_results, options_of
+from .batch import Indices, Options, h_and_c, model_of, x_and_batch
+from .frame import run_frame
+from .modules import OnKernels, needs_own_forward
+from .watched import Watched, unwatch, watch
 
 
-def packed_layer(module: torch.nn.RNNBase, dtype: str, input_dtype: Any) -> RecurrentLayer:
-    """Of the module's weights as they are now."""
-    options = Options(*options_of(module, None))
-    kind, _, nonlinearity = options.mode.partition("_")
-    config: dict[str, Any] = {"nonlinearity": nonlinearity} if nonlinearity else {}
-    config |= {"proj_size": options.proj_size} if options.proj_size else {}
-    config |= {"weight_dtype": dtype, "input_dtype": input_dtype} if dtype != "float32" else {}
-    config |= {"input_size": options.input_size, "hidden_size": options.hidden_size}
-    config |= {"num_layers": options.layers, "bidirectional": options.bidirectional}
-    weights = _dequantised(module) if isinstance(module, Frozen) else stored_weights(module)
-    arrays = {name: copy(weight) for name, weight in weights.items()}
-    return getattr(recurrent, kind)._from_weights(config | {"bias": options.bias}, arrays)
+class Packed(NamedTuple):
+    """A layer, and what shows whether it is still that of its module."""
+
+    layer: RecurrentLayer
+    spec: Spec  # of the module's options
+    weights: dict[str, Any]  # held, so that no other tensor gets the identity of one
+    marks: list[Any]
+    dtype: torch.dtype  # the module's; the layer is float32
 
 
-def freeze(module: torch.nn.RNNBase, layer: RecurrentLayer) -> None:
-    """All but the change of class."""
-    weights = stored_weights(module)
-    stand_ins: dict[str, Any] = {n: _FrozenWeight(w.shape, w.dtype) for n, w in weights.items()}
-    trained = [name for name, weight in weights.items() if weight.requires_grad]
-    set_weights(module, stand_ins)
-    vars(module).setdefault("_cyops_trained", trained)
-    vars(module).update(_cyops_layer=layer, _cyops_stand_ins=stand_ins)
+def _spec_of(module: torch.nn.RNNBase) -> Spec:
+    return model_of(Options(*options_of(module, None))).spec
+
+
+def quantized_layer(module: torch.nn.RNNBase, path: str, formats: dict[str, Any]) -> RecurrentLayer:
+    """Of the weights as they are now. `formats` has its `weight_dtype` and `input_dtype`."""
+    weights = flat_weights(module)
+    for name, weight in weights.items():
+        if not isinstance(weight, Parameter):
+            raise ValueError(
+                f"{path} must have plain parameters, got computed weights; make them plain with "
+                f"parametrize.remove_parametrizations, prune.remove or the like"
+            )
+        if not is_dense(weight, DTYPES):
+            got = f"{weight.dtype} on {weight.device}"
+            raise ValueError(f"{path}.{name} must be float32 or float64 on the CPU, got {got}")
+    spec, arrays = _spec_of(module), {name: copy(weight) for name, weight in weights.items()}
+    try:
+        return getattr(recurrent, spec.kind)._from_weights(spec.config() | formats, arrays)
+    except ValueError as error:
+        raise ValueError(f"in {path}, {error}") from error
+
+
+def _watching(module: torch.nn.RNNBase, layer: RecurrentLayer, weights: dict[str, Any]) -> Packed:
+    for weight in weights.values():
+        watch(weight)
+    marks, _ = marks_of(weights.values(), Watched)
+    return Packed(layer, _spec_of(module), weights, marks, weights["weight_ih_l0"].dtype)
+
+
+def freeze(module: torch.nn.RNNBase, layer: RecurrentLayer, tied: Collection[str]) -> None:
+    """All but the change of class. `tied` names the weights that other modules use as floats."""
+    packed = _watching(module, layer, flat_weights(module))
+    vars(module).update(_cyops_packed=packed, _cyops_tied=[*tied])
 
 
 def thaw(module: "Frozen") -> None:
     """The inverse of `freeze`."""
-    set_weights(module, _dequantised(module))
-    del module._cyops_layer, module._cyops_stand_ins, module._cyops_trained
-
-
-def _dequantised(module: "Frozen") -> dict[str, Any]:
-    """New parameters. One that the user has put in the place of a stand-in is kept."""
-    weights = stored_weights(module)
-    with torch.inference_mode(False):
-        for name, array in module._cyops_layer.state_dict().items():
-            if weights[name] is module._cyops_stand_ins[name]:
-                values = torch.from_numpy(array).to(weights[name].dtype)
-                weights[name] = torch.nn.Parameter(values, name in module._cyops_trained)
-    return {name: weight for name, weight in weights.items() if weight is not None}
-
-
-def _twin(module: "Frozen", weights: dict[str, Any]) -> Any:
-    """The module with other weights, for torch.nn to work on while other threads call this one."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    set_weights(twin, weights)
-    return twin
+    for weight in [*module._cyops_packed.weights.values(), *stored_weights(module).values()]:
+        unwatch(weight)
+    del module._cyops_packed, module._cyops_tied
 
 
 def _refusal(what: str) -> RuntimeError:
@@ -81,22 +83,40 @@ def _refusal(what: str) -> RuntimeError:
     )
 
 
+def _current(module: "Frozen") -> tuple[Packed, bool]:
+    """Its layer, packed anew if a weight has changed, and whether the weights want gradients."""
+    packed, weights = module._cyops_packed, flat_weights(module)
+    marks, want_gradients = marks_of(weights.values(), Watched)
+    if marks == packed.marks:
+        return packed, want_gradients
+    formats = {name: packed.layer.config.get(name) for name in ("weight_dtype", "input_dtype")}
+    # The marks are taken before the values, so a write from another thread shows in the next call.
+    is_watchable = all([isinstance(weight, Parameter) for weight in weights.values()])
+    packed = _watching(module, packed.layer, weights) if is_watchable else packed
+    try:
+        packed = packed._replace(layer=quantized_layer(module, "module", formats))
+    except ValueError as error:
+        raise _refusal(f"cannot pack the weights that it has now: {error}") from error
+    vars(module)["_cyops_packed"] = packed
+    return packed, is_training([*weights.values()])
+
+
 class _Job(NamedTuple):
     layer: RecurrentLayer
     call: Call  # without weights
 
     def run(self) -> Sequence[Tensor]:
-        """The layer is float32, even in a float64 module."""
         stack, dtype = self.layer._stack, self.call.inputs[0].dtype
         inputs = [part.float() for part in self.call.inputs]
         x, batch = x_and_batch(self.call._replace(inputs=inputs))
         state = batch.state(inputs[1:], x.dtype)
+        adopt_thread_limit()
         y = stack.forward(x, batch.layout, *h_and_c(state))
         return [torch.from_numpy(array).to(dtype) for array in (y, *state)]
 
 
 class _DeadEnd(torch.autograd.Function):
-    """Without a node, the parts of a model before the module would silently get no gradient."""
+    """Without a node, the module and all before it would silently get no gradient."""
 
     @staticmethod
     def forward(ctx: Any, job: _Job, *sources: Tensor) -> Any:
@@ -104,71 +124,100 @@ class _DeadEnd(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> NoReturn:
-        raise _refusal("has no backward pass")
+        raise _refusal(
+            "has no backward pass: to train only what follows it, call it under torch.no_grad()"
+        )
 
 
-def _fits_layer(options: Options, spec: Any) -> bool:
-    """The kernels rely on this."""
-    mode = spec.kind + f"_{spec.nonlinearity.upper()}" * (spec.kind == "RNN")
-    sizes = (spec.input_size, spec.hidden_size, spec.proj_size, spec.bias, spec.bidirectional)
-    return (*options[:6], options.layers) == (mode, *sizes, spec.num_layers)
-
-
-@torch.compiler.disable
-def _forward_eagerly(module: "Frozen", sequences: Any, hx: Any, lengths: Any) -> tuple[Any, Any]:
-    layer, stand_ins = module._cyops_layer, module._cyops_stand_ins
-    options = Options(*options_of(module, hx))
-    if needs_standard_operators((sequences, hx, lengths)):
+def _forward_eagerly(module: "Frozen", sequences: Any, hx: Any, lengths: Any) -> Any:
+    if needs_own_forward(module):
+        return OnKernels.forward(module, sequences, hx, lengths=lengths)
+    if not are_readable((sequences, hx, lengths)):
         raise _refusal("takes only plain tensors, not subclasses, and no tracer or transform")
-    if any([w is not stand_ins[name] for name, w in flat_weights(module).items()]):
-        raise _refusal("takes new weights only through load_state_dict")
-    if not _fits_layer(options, layer._spec):
-        raise _refusal("cannot change its sizes")
     if drops_out(module):
         raise _refusal("has no dropout, so it needs eval()")
+    (packed, want_gradients), options = _current(module), Options(*options_of(module, hx))
+    if model_of(options).spec != packed.spec:  # on which the kernels rely
+        raise _refusal("cannot change its sizes")
+    is_plain = lengths is None and not want_gradients and packed.dtype is torch.float32
+    if results := is_plain and run_frame(options, sequences, hx, [], packed.layer._stack):
+        return results
+
     x = sequences.data if isinstance(sequences, PackedSequence) else sequences
     if isinstance(x, Tensor) and not x.is_cpu:
         raise _refusal(f"runs only on the CPU, got input on {x.device}")
-    data = checked_data(module.mode, sequences, hx, stand_ins["weight_ih_l0"].dtype)
-    if any([part.dtype != data[0].dtype for part in data]):
+    data = checked_data(module.mode, sequences, hx, packed.dtype)
+    if any([part.dtype != packed.dtype for part in data]):
         got = ", ".join(str(part.dtype) for part in data[1:])
-        raise RuntimeError(f"hx must have the input's dtype, {data[0].dtype}, got {got}")
-    job = _Job(layer, Call(data, copies(indices_of(sequences, lengths)), options))
-    return module_results(sequences, _DeadEnd.apply(job, *data) if is_training(data) else job.run())
+        raise RuntimeError(f"hx must have the input's dtype, {packed.dtype}, got {got}")
+    indices = Indices._make(map(copies, indices_of(sequences, lengths)))
+    job = _Job(packed.layer, Call(data, indices, options))
+    if want_gradients or is_training(data):
+        return module_results(sequences, _DeadEnd.apply(job, *data, *packed.weights.values()))
+    return module_results(sequences, job.run())
+
+
+def _refuse_graph(*_: Any) -> NoReturn:
+    """`torch.compile` then breaks its graph here, if it may."""
+    raise _refusal("cannot be part of a graph")
+
+
+def _FrozenWeight(shape: tuple[int, ...], dtype: torch.dtype) -> Parameter:
+    """What a pickle has for a weight. Its module fills it from the layer's integers."""
+    return Parameter(torch.full(shape, torch.nan, dtype=dtype, device="cpu"))
+
+
+class _StandIn:
+    """A weight in a module's state: a copy takes its values, and a pickle leaves them out."""
+
+    def __init__(self, weight: Parameter) -> None:
+        self.weight = weight
+
+    def __reduce__(self) -> Any:
+        return _FrozenWeight, (tuple(self.weight.shape), self.weight.dtype)
+
+    def __deepcopy__(self, memo: Any) -> "_StandIn":
+        return _StandIn(deepcopy(self.weight, memo))
+
+
+# By the identity of their weights, while a pickler holds them, so that ties hold.
+_stand_ins: WeakValueDictionary[int, _StandIn] = WeakValueDictionary()
 
 
 class Frozen(OnKernels):
-    """Pickles hold these attributes."""
+    _cyops_packed: Packed
+    _cyops_tied: list[str]
 
-    _cyops_layer: RecurrentLayer
-    _cyops_stand_ins: dict[str, _FrozenWeight]
-    _cyops_trained: list[str]  # the weights that required gradients
-
-    def forward(self, input: Any, hx: Any = None, *_: Any, lengths: Any = None) -> tuple[Any, Any]:
-        if torch.compiler.is_dynamo_compiling():  # which then breaks its graph here, if it may
-            raise _refusal("cannot be part of a graph")
-        return _forward_eagerly(self, input, hx, given_lengths(_, lengths))
+    forward = by_compiler(_refuse_graph, _forward_eagerly)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, frozen={self._cyops_layer._spec.weight_dtype or 'float32'}"
+        dtype = self._cyops_packed.layer.config.get("weight_dtype", "float32")
+        return f"{super().extra_repr()}, frozen={dtype}"
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """A move is refused before torch.nn has begun it."""
-        weight = self._cyops_stand_ins["weight_ih_l0"]
-        if fn(weight) is not weight:
-            raise _refusal("keeps its weights, and their dtype and device")
-        twin = _twin(self, dict.fromkeys(self._cyops_stand_ins))  # a subclass may have more to move
-        super(Frozen, twin)._apply(fn, recurse)
-        take_other_weights(self, twin)
-        return self
+    def __getstate__(self) -> dict[str, Any]:
+        packed, _ = _current(self)
+        stand_ins = {
+            name: _stand_ins.setdefault(id(weight), _StandIn(weight))
+            for name, weight in packed.weights.items()
+            if name not in self._cyops_tied
+        }
+        state = with_weights(super().__getstate__(), stand_ins)
+        del state["_cyops_packed"], state["_cyops_tied"]
+        trained = [name for name, weight in packed.weights.items() if weight.requires_grad]
+        own = {"layer": packed.layer, "stand_ins": stand_ins, "trained": trained}
+        return state | {f"_cyops_{name}": value for name, value in own.items()}
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + name: w.detach() for name, w in _dequantised(self).items()})
-
-    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        """PyTorch's own code loads float weights, with its checks, and the layer takes those."""
-        twin = _twin(self, _dequantised(self))
-        super(Frozen, twin)._load_from_state_dict(*arguments, **keywords)
-        self._cyops_layer.load_state_dict(stored_weights(twin))
-        take_other_weights(self, twin)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        layer, trained = state.pop("_cyops_layer"), state.pop("_cyops_trained")
+        weights = state.pop("_cyops_stand_ins")
+        values = layer.state_dict()
+        for name, weight in weights.items():
+            if type(weight) is Parameter:  # from a pickle, and not yet filled by another module
+                weight.data = torch.from_numpy(values[name]).to(weight.dtype)
+                weight.requires_grad_(name in trained)
+        copied = {name: w.weight for name, w in weights.items() if isinstance(w, _StandIn)}
+        super().__setstate__(with_weights(state, copied))
+        packed = _watching(self, layer, stored_weights(self) | weights | copied)
+        tied = [name for name in values if name not in weights]
+        vars(self).update(_cyops_packed=packed, _cyops_tied=tied)

@@ -6,23 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._lod import layout_of
+from ..._checks import warn
 from .._bridge.operator import Call, is_training
-from .._bridge.private import stored_weights
-from .._bridge.tensors import checked, copies, suits_kernels
-from .._bridge.tracing import Leaf, needs_standard_operators, run_standard
-from .arguments import (
-    checked_data,
-    drops_out,
-    given_lengths,
-    indices_of,
-    module_results,
-    options_of,
-    state_parts,
-)
+from .._bridge.private import flat_weights
+from .._bridge.tensors import checked
+from .._bridge.tracing import Leaf, are_readable, by_compiler, run_standard
+from .arguments import checked_data, drops_out, indices_of, module_results, options_of, state_parts
+from .batch import Options
 from .frame import run_frame
-from .operator import RECURRENCE, Options
-from .standard import run_masked
+from .operator import RECURRENCE
+from .standard import run_masked, run_packed
+
+# The methods that torch.nn's `forward` calls, and ours does not.
+_HELPERS = (
+    "check_forward_args", "check_hidden_size", "check_input", "get_expected_cell_size",
+    "get_expected_hidden_size", "permute_hidden", "_update_flat_weights",
+)  # fmt: skip
 
 _Runner = Callable[[Call], Sequence[Tensor]]
 
@@ -58,38 +57,52 @@ def _run_layers(module: Any, run: _Runner, call: Call, first_weight: int) -> Seq
     return run(call)
 
 
-def _hand_over(module: Any, sequences: Any, hx: Any, lengths: Any, weights: list[Any]) -> Any:
+def overridden_helpers(kind: type) -> list[str]:
+    """Those of a subclass, which only torch.nn's own `forward` would run."""
+    added = [base for base in kind.__mro__ if base.__module__ != torch.nn.RNNBase.__module__]
+    return [name for name in _HELPERS if any(name in vars(base) for base in added)]
+
+
+def needs_own_forward(module: "OnKernels") -> bool:
+    """Of the helpers, `permute_hidden` can change results, so it counts on an instance too."""
+    return module._cyops_overrides_helpers or "permute_hidden" in module.__dict__
+
+
+def _hand_over(module: Any, sequences: Any, hx: Any, lengths: Any, weights: Any) -> Any:
     """To PyTorch's own operators."""
+    own_forward = super(OnKernels, module).forward
     if lengths is None:
-        return super(OnKernels, module).forward(sequences, hx)
+        return own_forward(sequences, hx)
     indices, state = indices_of(sequences, lengths), state_parts(module.mode, hx)
+    if are_readable((sequences, hx, lengths)) and sequences.numel() and not sequences.is_meta:
+        return module_results(sequences, run_packed(module, own_forward, sequences, hx, lengths))
     if state:
         module.check_forward_args(sequences, hx, None)
+        state = state_parts(module.mode, module.permute_hidden(hx, None))
     else:
         module.check_input(sequences, None)
-    if not (torch.compiler.is_dynamo_compiling() or needs_standard_operators((sequences, lengths))):
-        # Only for its messages.
-        layout_of(tuple(sequences.shape), copies(lengths), bool(module.batch_first), "lengths")
-    names = stored_weights(module)
-    weights = [getattr(module, n) if w is None else w for n, w in zip(names, weights, strict=True)]
-    call = Call([sequences, *state, *weights], indices, Options(*options_of(module, hx)))
-    return module_results(sequences, _run_layers(module, run_masked, call, 1 + len(state)))
+    inputs = [sequences, *state, *_computed(module, weights)]
+    call = Call(inputs, indices, Options(*options_of(module, hx)))
+    y, final = module_results(sequences, _run_layers(module, run_masked, call, 1 + len(state)))
+    return y, module.permute_hidden(final, None)
 
 
-def _forward(
-    module: Any, sequences: Any, hx: Any, lengths: Any, stored: Any, options: Any
-) -> tuple[Any, Any]:
-    arguments, weights = (sequences, hx, lengths), [*stored.values()]
-    # Computing a weight may draw random numbers, so it is left to PyTorch if the call is.
-    if any([w is None for w in weights]) and not needs_standard_operators(arguments):
-        stays = all([suits_kernels(w) for w in [*module.parameters()][:1]])
-        weights = [getattr(module, name) for name in stored] if stays else weights
-    if needs_standard_operators((*arguments, *weights)):
-        return run_standard(module.mode.partition("_")[0], _hand_over, module, *arguments, weights)
-    if not suits_kernels(weights[0]):
-        return _hand_over(module, *arguments, weights)
+def _computed(module: Any, weights: dict[str, Any]) -> list[Any]:
+    return [getattr(module, name) if w is None else w for name, w in weights.items()]
 
-    weights = [*map(checked, stored, weights)]
+
+def _forward(module: Any, sequences: Any, hx: Any, lengths: Any, named: Any, options: Any) -> Any:
+    """The general way, given the module's `flat_weights` and `options_of`."""
+    arguments, weights = (sequences, hx, lengths), [*named.values()]
+    is_served = not needs_own_forward(module)
+    if is_served and any([w is None for w in weights]):
+        # Computing a weight may draw random numbers, so it is left to PyTorch if the call is.
+        is_served = RECURRENCE.takes(next(module.parameters(), None), arguments)
+        weights = _computed(module, named) if is_served else weights
+    if not (is_served and RECURRENCE.takes(weights[0], (*arguments, *weights))):
+        return run_standard(module.mode.partition("_")[0], _hand_over, module, *arguments, named)
+
+    weights = [*map(checked, named, weights)]
     data = checked_data(module.mode, sequences, hx, weights[0].dtype)
     if is_training(data + weights) and not all([w.requires_grad for w in weights]):
         data = [part.clone() for part in data]  # torch.nn lets these change meanwhile
@@ -97,27 +110,30 @@ def _forward(
     return module_results(sequences, _run_layers(module, RECURRENCE.run, call, len(data)))
 
 
-# Dynamo gives up on recurrent modules unless allow_rnn is set, but would go on to compile each
-# function that they call.
-@torch.compiler.disable
+def _forward_in_graph(module: Any, sequences: Any, hx: Any, lengths: Any) -> tuple[Any, Any]:
+    return _forward(module, sequences, hx, lengths, flat_weights(module), options_of(module, hx))
+
+
 def _forward_eagerly(module: Any, sequences: Any, hx: Any, lengths: Any) -> tuple[Any, Any]:
-    stored, options = module._cyops_weights(), options_of(module, hx)
-    is_plain = lengths is None and not drops_out(module)
-    results = is_plain and run_frame(options, sequences, hx, [*stored.values()])
-    return results or _forward(module, sequences, hx, lengths, stored, options)
+    weights, options = flat_weights(module), options_of(module, hx)
+    is_plain = lengths is None and not (drops_out(module) or needs_own_forward(module))
+    results = is_plain and run_frame(options, sequences, hx, [*weights.values()])
+    return results or _forward(module, sequences, hx, lengths, weights, options)
 
 
 class OnKernels(Leaf, torch.nn.RNNBase):
     """A library's subclass may stand in front, so helpers are functions or have our prefix."""
 
-    _cyops_weights = stored_weights
+    _cyops_overrides_helpers = False
 
-    def forward(self, input: Any, hx: Any = None, *_: Any, lengths: Any = None) -> tuple[Any, Any]:
-        """`lengths` goes with padded input, as if that were packed and the result padded again."""
-        lengths = given_lengths(_, lengths)
-        if torch.compiler.is_dynamo_compiling():
-            return _forward(self, input, hx, lengths, self._cyops_weights(), options_of(self, hx))
-        return _forward_eagerly(self, input, hx, lengths)
+    forward = by_compiler(_forward_in_graph, _forward_eagerly)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        names = overridden_helpers(cls)
+        if names and not cls._cyops_overrides_helpers:
+            warn(f"{cls.__name__} runs on PyTorch's own code, as it overrides {', '.join(names)}")
+            cls._cyops_overrides_helpers = True
 
 
 class LSTM(OnKernels, torch.nn.LSTM):

@@ -1,18 +1,17 @@
-"""Recurrent layers on padded input with lengths, in PyTorch's standard operators.
+"""Recurrent layers in PyTorch's standard operators."""
 
-Packing gives shapes that depend on the lengths, which most tracers cannot follow. Here each cell
-runs over the padding too, and each sequence's results are picked out afterwards.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from .._bridge.lengths import up_to
+from .._bridge.lengths import padded_lengths, step_mask
 from .._bridge.operator import Call
 from .._bridge.tensors import as_tensor
+from .arguments import state_parts
+from .batch import model_of
 
 # An extra input, 1 in the padding, moves each gate this far. That holds an LSTM's c, which PyTorch
 # gives only for the last step, and stops a ReLU from growing. It must fit float16.
@@ -23,6 +22,50 @@ _PADDING_WEIGHTS = {
     "RNN_TANH": [0.0],
     "RNN_RELU": [_SHUT],
 }
+
+
+def run_unmasked(call: Call) -> list[Tensor]:
+    """A call without lengths."""
+    options, model = call.options, model_of(call.options)
+    x, *state = call.inputs[: model.first_weight]
+    batch_sizes, order = map(as_tensor, (call.indices.batch_sizes, call.indices.unsorted_indices))
+    axis = 0 if options.batch_first else 1
+    unbatched = x.ndim == 2 and batch_sizes is None
+    if unbatched:
+        x, state = x.unsqueeze(axis), [part.unsqueeze(1) for part in state]
+    if not state:
+        batch = x.shape[axis] if batch_sizes is None else int(call.indices.batch_sizes[0])
+        state = [x.new_zeros(len(model.shapes), batch, size) for size in model.state_sizes]
+    elif order is not None:
+        state = [part[:, order.argsort()] for part in state]
+    function = getattr(torch, options.mode.lower())
+    hx, weights = state if len(state) == 2 else state[0], call.inputs[model.first_weight :]
+    arguments = (hx, weights, options.bias, options.layers, 0.0, True, options.bidirectional)
+    if batch_sizes is None:
+        y, *final = function(x, *arguments, options.batch_first)
+    else:
+        y, *final = function(x, batch_sizes, *arguments)
+    if order is not None:
+        final = [part[:, order] for part in final]
+    return [y.squeeze(axis), *[part.squeeze(1) for part in final]] if unbatched else [y, *final]
+
+
+def run_packed(module: Any, forward: Callable[..., Any], x: Tensor, hx: Any, lengths: Any) -> Any:
+    """y and the final state's parts from torch.nn's `forward`, for lengths that can be read.
+
+    That takes the module's own weights, which cuDNN wants in the one buffer where they lie. An
+    empty sequence cannot be packed, so it gets a step of zeros, whose results are dropped.
+    """
+    batch_first = bool(module.batch_first)
+    lengths = padded_lengths(lengths, x, batch_first, "lengths")
+    mask = step_mask(lengths, x if batch_first else x.transpose(0, 1))
+    has_steps, mask = mask[:, 0], mask if batch_first else mask.transpose(0, 1)
+    x = torch.where(mask, x, 0)
+    y, final = forward(pack_padded_sequence(x, lengths.clamp(min=1), batch_first, False), hx)
+    y, _ = pad_packed_sequence(y, batch_first, total_length=x.shape[batch_first])
+    initial = state_parts(module.mode, hx) or [0, 0]
+    pairs = zip(state_parts(module.mode, final), initial, strict=False)
+    return [torch.where(mask, y, 0), *[torch.where(has_steps, new, old) for new, old in pairs]]
 
 
 def _reordered(x: Tensor, steps: Tensor) -> Tensor:
@@ -46,8 +89,13 @@ def _run_cell(
 
 
 def run_masked(call: Call) -> list[Tensor]:
-    """As the recurrence's operator, for a call with lengths."""
+    """A call with lengths.
+
+    Packing gives shapes that depend on the lengths, which most tracers cannot follow. Here each
+    cell runs over the padding too, and each sequence's results are picked out afterwards.
+    """
     options, (x, *rest) = call.options, call.inputs
+    lengths = padded_lengths(call.indices.lengths, x, options.batch_first, "lengths").to(x.device)
     x = x.transpose(0, 1) if options.batch_first else x
     directions, batch = 2 if options.bidirectional else 1, x.shape[1]
     cells = options.layers * directions
@@ -58,7 +106,6 @@ def run_masked(call: Call) -> list[Tensor]:
         state, rest = rest[: len(sizes)], rest[len(sizes) :]
     count = len(rest) // cells
 
-    lengths = up_to(as_tensor(call.indices[0]).cpu(), x.shape[0]).reshape(batch).to(x.device)
     step = torch.arange(x.shape[0], device=x.device).unsqueeze(1)
     backwards = torch.where(step < lengths, lengths - 1 - step, step)
     finals = []

@@ -68,7 +68,7 @@ class Watched(Tensor):
     def __deepcopy__(self, memo: Any) -> Any:
         return deepcopy(self._unwatched(), memo)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._unwatched())
 
 
