@@ -20,11 +20,13 @@ HEADERS = [str(path) for path in KERNELS.rglob("*.h")]
 INSTRUCTION_SETS: dict[str, list[str]] = {
     "baseline": [],
     "avx2": ["-mavx2", "-mfma"],
+    "avxvnni": ["-mavx2", "-mfma", "-mavxvnni"],
     "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq"],
     "avx512vnni": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512vnni"],
     "dotprod": ["-march=armv8.2-a+dotprod"],
 }
-INTEGER_VARIANTS = ("avx512vnni", "dotprod")  # change only integer products, which float64 lacks
+# These change only integer products, which float64 lacks.
+INTEGER_VARIANTS = ("avxvnni", "avx512vnni", "dotprod")
 
 # The compiler is asked, not the machine: it may cross-compile, or target two CPUs as on macOS.
 AVX_PROBE = """
@@ -33,6 +35,7 @@ AVX_PROBE = """
 #endif
 int main(void) {}
 """
+AVXVNNI_PROBE = AVX_PROBE + 'void f(void) { __asm__("%{vex%} vpdpwssd %%ymm0, %%ymm0, %%ymm0" :); }'
 DOTPROD_PROBE = """
 #if !defined(__aarch64__) || !defined(__linux__) || defined(VECTOR_BYTES)
 #error "Arm's dot products do not apply: building without their kernels"
@@ -122,6 +125,10 @@ class BuildKernels(build_ext):
             self.compiler.define_macro("AVX_VARIANTS")
         else:
             self.extensions = [module for module in self.extensions if ".avx" not in module.name]
+        if self.can_build(AVXVNNI_PROBE, ["-mavxvnni"]):  # from GCC 11 and Clang 12
+            self.compiler.define_macro("AVXVNNI_VARIANT")
+        else:
+            self.extensions = [module for module in self.extensions if "avxvnni" not in module.name]
         if self.can_build(DOTPROD_PROBE, []):
             self.compiler.define_macro("DOTPROD_VARIANT")
         else:

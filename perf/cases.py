@@ -1,4 +1,4 @@
-"""The benchmark's rows, and the seeded float32 inputs that every contender starts from."""
+"""The benchmark's rows, and the seeded inputs that every contender starts from."""
 
 import os
 import zipfile
@@ -27,6 +27,10 @@ class Case:
     group: str = ""
     gradient: bool = False
     neighbour: bool = False  # an odd size, summarised apart from the main rows
+    dtype: str = "float32"
+
+    def noise(self, seed: int, *shape: int, bound: float = 1.0) -> np.ndarray:
+        return noise(seed, *shape, bound=bound).astype(self.dtype, copy=False)
 
     @property
     def tolerance(self) -> float:
@@ -90,18 +94,18 @@ class Recurrent(Case):
             for suffix in self.suffixes(layer):
                 for kind, shape in zip(WEIGHT_KINDS, shapes, strict=True):
                     seed = 10 + len(weights)
-                    weights[kind + suffix] = noise(seed, *shape, bound=self.hidden**-0.5)
+                    weights[kind + suffix] = self.noise(seed, *shape, bound=self.hidden**-0.5)
         return weights
 
     def x(self) -> np.ndarray:
-        return noise(0, sum(self.lengths), self.inputs)
+        return self.noise(0, sum(self.lengths), self.inputs)
 
     def grad_y(self) -> np.ndarray:
-        return noise(1, sum(self.lengths), self.directions * self.hidden)
+        return self.noise(1, sum(self.lengths), self.directions * self.hidden)
 
     def state(self) -> np.ndarray:
         """Return an LSTM's h and c, (2, 1, batch, hidden), for a step. Other calls start at 0."""
-        return noise(2, 2, 1, len(self.lengths), self.hidden)
+        return self.noise(2, 2, 1, len(self.lengths), self.hidden)
 
     def positions(self) -> tuple[np.ndarray, np.ndarray]:
         """Return each ragged row's step and sequence: its index in a time-major padded array."""
@@ -133,13 +137,13 @@ class RowConv(Case):
     context: int
 
     def x(self) -> np.ndarray:
-        return noise(0, self.rows, self.width)
+        return self.noise(0, self.rows, self.width)
 
     def grad_y(self) -> np.ndarray:
-        return noise(1, self.rows, self.width)
+        return self.noise(1, self.rows, self.width)
 
     def weight(self) -> np.ndarray:
-        return noise(2, self.context, self.width)
+        return self.noise(2, self.context, self.width)
 
     def image(self) -> np.ndarray:
         """Return x and its look-ahead padding as a channels-last image, (1, 1, rows, width)."""
@@ -160,10 +164,10 @@ class LogSoftmax(Case):
     axis: int = -1
 
     def x(self) -> np.ndarray:
-        return noise(0, *self.shape, bound=4)
+        return self.noise(0, *self.shape, bound=4)
 
     def grad_y(self) -> np.ndarray:
-        return noise(1, *self.shape)
+        return self.noise(1, *self.shape)
 
 
 @dataclass(frozen=True)
@@ -174,7 +178,7 @@ class Reshape(Case):
     target: tuple[int, ...]
 
     def x(self) -> np.ndarray:
-        return noise(0, *self.shape)
+        return self.noise(0, *self.shape)
 
 
 @dataclass(frozen=True)
@@ -189,7 +193,7 @@ class CTC(Case):
         return 2e-3  # float32 sums of log-probabilities reach several hundred
 
     def logits(self) -> np.ndarray:
-        return noise(0, self.batch, self.steps, self.classes, bound=2)
+        return self.noise(0, self.batch, self.steps, self.classes, bound=2)
 
     def labels(self) -> np.ndarray:
         return np.random.default_rng(1).integers(1, self.classes, (self.batch, self.label_length))
@@ -208,12 +212,12 @@ class CRF(Case):
         return 2e-3  # float32 sums of scores reach a thousand
 
     def emissions(self) -> np.ndarray:
-        return noise(0, self.batch, self.steps, self.tags, bound=3)
+        return self.noise(0, self.batch, self.steps, self.tags, bound=3)
 
     def scores(self) -> Arrays:
         """By the names of pytorch-crf's parameters."""
-        start, end = noise(1, 2, self.tags)
-        transitions = noise(2, self.tags, self.tags)
+        start, end = self.noise(1, 2, self.tags)
+        transitions = self.noise(2, self.tags, self.tags)
         return {"start_transitions": start, "end_transitions": end, "transitions": transitions}
 
     def truth(self) -> np.ndarray:
@@ -235,7 +239,7 @@ class Scan(Case):
     channels: int
 
     def rows(self, seed: int) -> np.ndarray:
-        return noise(seed, self.batch, self.steps, self.channels)
+        return self.noise(seed, self.batch, self.steps, self.channels)
 
     def grad_y(self) -> np.ndarray:
         return self.rows(0)
@@ -254,9 +258,14 @@ class SelectiveScan(Scan):
     orders: int = 16
 
     def inputs(self) -> Arrays:
-        A = -np.tile(np.arange(1, self.orders + 1, dtype=np.float32), (self.channels, 1))
-        B, C = noise(1, 2, self.batch, self.steps, self.orders)
-        u, delta, D, z = self.rows(2), 2 * self.rows(3) - 4, noise(4, self.channels), self.rows(5)
+        A = -np.tile(np.arange(1, self.orders + 1, dtype=self.dtype), (self.channels, 1))
+        B, C = self.noise(1, 2, self.batch, self.steps, self.orders)
+        u, delta, D, z = (
+            self.rows(2),
+            2 * self.rows(3) - 4,
+            self.noise(4, self.channels),
+            self.rows(5),
+        )
         return {"u": u, "delta": delta, "A": A, "B": B, "C": C, "D": D, "z": z}
 
 
@@ -267,11 +276,11 @@ class Linear(Case):
     outputs: int
 
     def x(self) -> np.ndarray:
-        return noise(0, self.rows, self.inputs)
+        return self.noise(0, self.rows, self.inputs)
 
     def weights(self) -> Arrays:
-        weight = noise(1, self.outputs, self.inputs, bound=self.inputs**-0.5)
-        return {"weight": weight, "bias": noise(2, self.outputs)}
+        weight = self.noise(1, self.outputs, self.inputs, bound=self.inputs**-0.5)
+        return {"weight": weight, "bias": self.noise(2, self.outputs)}
 
     def flops(self) -> int:
         return 2 * self.rows * self.inputs * self.outputs
@@ -288,16 +297,16 @@ class Conv1d(Case):
     lengths: tuple[int, ...]
 
     def x(self) -> np.ndarray:
-        return noise(0, sum(self.lengths), self.inputs)
+        return self.noise(0, sum(self.lengths), self.inputs)
 
     def weights(self) -> Arrays:
         bound = (self.inputs * self.taps) ** -0.5
-        weight = noise(1, self.outputs, self.inputs, self.taps, bound=bound)
-        return {"weight": weight, "bias": noise(2, self.outputs)}
+        weight = self.noise(1, self.outputs, self.inputs, self.taps, bound=bound)
+        return {"weight": weight, "bias": self.noise(2, self.outputs)}
 
     def padded(self) -> np.ndarray:
         """Return x as (batch, steps, channels), with zeros after the shorter sequences."""
-        padded = np.zeros((len(self.lengths), max(self.lengths), self.inputs), np.float32)
+        padded = np.zeros((len(self.lengths), max(self.lengths), self.inputs), self.dtype)
         padded[np.arange(max(self.lengths)) < np.array(self.lengths)[:, None]] = self.x()
         return padded
 
@@ -329,11 +338,11 @@ class Silero(Case):
         return load(self.published("silero_vad_16k.safetensors"))
 
     def frames(self) -> np.ndarray:
-        return noise(0, self.streams, 576)
+        return self.noise(0, self.streams, 576)
 
     def state(self) -> np.ndarray:
         """Return h and c, (2, streams, 128)."""
-        return noise(1, 2, self.streams, 128)
+        return self.noise(1, 2, self.streams, 128)
 
 
 def silero_cases() -> list[Case]:

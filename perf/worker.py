@@ -48,14 +48,14 @@ def time_slice(call: Callable[[], Any], seconds: float) -> float:
 class Worker:
     """The race's handle on a process that runs a Server."""
 
-    def __init__(self, contender: str, threads: int) -> None:
+    def __init__(self, contender: str, threads: int, **variables: str) -> None:
         self.contender, self.threads = contender, threads
         self.connection, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", START, str(theirs.fileno())],
                 cwd=ROOT,
-                env=environment(threads),
+                env=environment(threads) | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 pass_fds=[theirs.fileno()],

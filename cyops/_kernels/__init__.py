@@ -38,7 +38,7 @@ if ISA not in AVAILABLE_ISAS:
     )
 
 FLOAT32 = cast("Kernels", import_module(f".{ISA}_float32", __name__))
-# These two change only integer products, which float64 lacks.
-_FLOAT64_ISA = {"avx512vnni": "avx512", "dotprod": "baseline"}.get(ISA, ISA)
-FLOAT64 = cast("Kernels", import_module(f".{_FLOAT64_ISA}_float64", __name__))
+# These change only the integer products of another set, whose code they have for all else.
+INTEGER_VARIANTS = {"avxvnni": "avx2", "avx512vnni": "avx512", "dotprod": "baseline"}
+FLOAT64 = cast("Kernels", import_module(f".{INTEGER_VARIANTS.get(ISA, ISA)}_float64", __name__))
 KERNELS: dict[np.dtype, "Kernels"] = {np.dtype(np.float32): FLOAT32, np.dtype(np.float64): FLOAT64}

@@ -38,6 +38,17 @@ static int cpu_has(unsigned in_ebx, unsigned in_ecx, unsigned registers) {
 #define HAS_VNNI 0
 #endif
 
+#ifdef AVXVNNI_VARIANT /* setup.py has built it */
+static int cpu_has_avxvnni(void) {
+    unsigned a, b, c, d;
+    if (!HAS_AVX2 || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || a < 1) return 0; /* no subleaf 1 */
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4);
+}
+#define HAS_AVXVNNI cpu_has_avxvnni()
+#else
+#define HAS_AVXVNNI 0
+#endif
+
 #ifdef DOTPROD_VARIANT /* setup.py has built it. A CPU with sdot has all of Armv8.2 */
 #include <sys/auxv.h>
 #define HAS_DOTPROD ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0)

@@ -6,7 +6,7 @@ Compiled for the baseline, so it is safe to import first. host.pyi describes wha
 include "host/index.pyx"
 
 cdef extern from "host.h" nogil:
-    bint HAS_AVX2, HAS_AVX512, HAS_VNNI, HAS_DOTPROD, HAS_OPENMP
+    bint HAS_AVX2, HAS_AVXVNNI, HAS_AVX512, HAS_VNNI, HAS_DOTPROD, HAS_OPENMP
     const char* COMPILER_VERSION
     int omp_get_max_threads()
     int omp_get_num_procs()
@@ -19,8 +19,8 @@ COMPILER = COMPILER_VERSION.decode()
 def instruction_sets():
     """Those that this CPU and its operating system can run, the widest last."""
     supported = {
-        "baseline": True, "avx2": HAS_AVX2, "avx512": HAS_AVX512, "avx512vnni": HAS_VNNI,
-        "dotprod": HAS_DOTPROD,
+        "baseline": True, "avx2": HAS_AVX2, "avxvnni": HAS_AVXVNNI, "avx512": HAS_AVX512,
+        "avx512vnni": HAS_VNNI, "dotprod": HAS_DOTPROD,
     }
     return [name for name in supported if supported[name]]
 

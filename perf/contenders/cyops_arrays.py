@@ -40,7 +40,7 @@ def entries(case: Case, threads: int) -> Iterator[Entry]:
 
 def make_layer(case: Recurrent) -> Any:
     layer = getattr(cyops, case.cell)(
-        case.inputs, case.hidden, case.layers, bidirectional=case.directions == 2
+        case.inputs, case.hidden, case.layers, bidirectional=case.directions == 2, dtype=case.dtype
     )
     layer.load_state_dict(case.weights())
     return layer
@@ -121,7 +121,7 @@ def fusion(case: Recurrent) -> Entry:
 def rnn(case: Recurrent) -> Entry:
     x, weights, rows = case.pad(case.x()), case.weights(), case.positions()
     flat = np.concatenate(list(weights.values()), axis=None).reshape(case.hidden, -1)
-    hx = np.zeros((case.layers * case.directions, len(case.lengths), case.hidden), np.float32)
+    hx = np.zeros((case.layers * case.directions, len(case.lengths), case.hidden), case.dtype)
     options: dict[str, Any] = {
         "hidden_size": case.hidden,
         "num_layers": case.layers,
@@ -163,7 +163,7 @@ def log_softmax(case: LogSoftmax) -> Entry:
 
 @entry.register
 def reshape(case: Reshape) -> Entry:
-    x, operator = case.x(), getattr(cyops, case.name)
+    x, operator = case.x(), cyops.reshape_grad if case.gradient else cyops.reshape
     return Entry("cyops", lambda: operator(x, case.target), lambda y: {"y": y})
 
 

@@ -18,7 +18,7 @@ def entries(case: Recurrent | CTC | CRF, threads: int) -> Iterator[Entry]:
     if isinstance(case, CRF):
         yield crf_entry("cyops.torch", cyops.torch.CRF, case)
     elif not drop_in(case):
-        pytorch.mode.close()
+        pytorch.choose_mode(case)
         kind = getattr(cyops.torch, case.cell)
         yield pytorch.module_entry("cyops.torch", kind, case, packed=case.ragged)
     else:

@@ -19,12 +19,23 @@ tensor = torch.from_numpy
 mode = ExitStack()  # keeps inference mode on for a whole case, so no call pays for entering it
 
 
-def entries(case: Case, threads: int) -> Iterator[Entry]:
-    torch.set_num_threads(threads)
+def choose_mode(case: Case) -> None:
     mode.close()
     if not case.gradient:
         mode.enter_context(torch.inference_mode())
+
+
+def entries(case: Case, threads: int) -> Iterator[Entry]:
+    torch.set_num_threads(threads)
+    choose_mode(case)
     yield from variants(case)
+
+
+def loaded(module: Any, weights: Arrays) -> Any:
+    """Return the module with these weights, in their dtype."""
+    tensors = {name: tensor(weight) for name, weight in weights.items()}
+    module.to(next(iter(tensors.values())).dtype).load_state_dict(tensors)
+    return module
 
 
 @singledispatch
@@ -36,7 +47,7 @@ def variants(case: Case) -> Iterator[Entry]:
 def recurrent(case: Recurrent) -> Iterator[Entry]:
     if case.call == "step":
         cell = torch.nn.LSTMCell(case.inputs, case.hidden)
-        cell.load_state_dict({k.removesuffix("_l0"): tensor(w) for k, w in case.weights().items()})
+        loaded(cell, {name.removesuffix("_l0"): w for name, w in case.weights().items()})
         x, state = tensor(case.x()), tuple(tensor(case.state()[:, 0]))
         yield Entry("PyTorch cell", lambda: cell(x, state), lambda result: {"y": result[0].numpy()})
     elif not case.reset_before:
@@ -64,7 +75,7 @@ def module_entry(
     convert: Callable[[Any], Any] = lambda module: module,
 ) -> Entry:
     module = module_type(case.inputs, case.hidden, case.layers, bidirectional=case.directions == 2)
-    module.load_state_dict({key: tensor(weight) for key, weight in case.weights().items()})
+    module = loaded(module, case.weights())
     module = convert(module)
     sequences = torch.arange(sum(case.lengths)).split(list(case.lengths))
     packing = pack_sequence(sorted(sequences, key=len, reverse=True))
@@ -152,7 +163,7 @@ def reshape(case: Reshape) -> Iterator[Entry]:
 @variants.register
 def ctc(case: CTC) -> Iterator[Entry]:
     logits = tensor(case.logits().swapaxes(0, 1).copy()).requires_grad_()
-    labels, ones = tensor(case.labels()), torch.ones(case.batch)
+    labels, ones = tensor(case.labels()), logits.new_ones(case.batch)
     steps, sizes = (torch.full([case.batch], length) for length in (case.steps, case.label_length))
 
     def run() -> Arrays:

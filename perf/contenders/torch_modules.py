@@ -39,7 +39,7 @@ def drop_in_entry(name: str, library: Any, case: Recurrent | CTC, threads: int) 
 
 
 def frame(name: str, module: torch.nn.RNNBase, case: Recurrent) -> Entry:
-    module.load_state_dict({key: tensor(weight) for key, weight in case.weights().items()})
+    pytorch.loaded(module, case.weights())
     slots = np.argsort(np.argsort(case.lengths)[::-1])  # the reference sorts x, but not the state
     x, (h, c) = tensor(case.x())[None], tensor(case.state().take(slots, axis=2))
     state = (h, c) if case.cell == "LSTM" else h
@@ -61,8 +61,7 @@ def ctc(name: str, module: torch.nn.CTCLoss, case: CTC) -> Entry:
 def crf_entry(name: str, kind: Any, case: CRF) -> Entry:
     """Time first, as pytorch-crf works, and with a mask, as users pass one."""
     pytorch.mode.close()
-    module = kind(case.tags)
-    module.load_state_dict({key: tensor(scores) for key, scores in case.scores().items()})
+    module = pytorch.loaded(kind(case.tags), case.scores())
     emissions, truth = (tensor(x.swapaxes(0, 1).copy()) for x in (case.emissions(), case.truth()))
     mask = torch.ones_like(truth, dtype=torch.bool)
     if not case.gradient:

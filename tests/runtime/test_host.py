@@ -338,7 +338,7 @@ def test_cyops_isa_forces_an_instruction_set():
     code = "import cyops; cyops.show_config()"
     for isa in AVAILABLE_ISAS:
         assert f"instruction set: {isa} " in run_python(code, CYOPS_ISA=isa.upper()).stdout
-    for isa in {"avx2", "avx512", "avx512vnni", "sse9"} - set(AVAILABLE_ISAS):
+    for isa in {"avx2", "avxvnni", "avx512", "avx512vnni", "sse9"} - set(AVAILABLE_ISAS):
         refusal = run_python(code, check=False, CYOPS_ISA=isa).stderr
         assert "ImportError: CYOPS_ISA must be one that this CPU has" in refusal
 

@@ -2,7 +2,8 @@
  *
  * A word is 32 bits: four bytes, two shorts, or one sum. A product multiplies two words part by part
  * and adds up the parts. A chain holds some products in whatever form is quickest, until they join
- * the sums. Without VNNI, vectors have at most 256 bits, as AVX-512F lacks these instructions.
+ * the sums. Without AVX-512's VNNI, vectors have at most 256 bits, as AVX-512F lacks
+ * these instructions.
  */
 #pragma once
 #include "simd.h"
@@ -30,6 +31,13 @@ typedef uint32_t any_word __attribute__((may_alias));
 #define WORDS_SSE2
 #endif
 
+/* How the assembler is told VNNI's instructions, where there are any. */
+#if defined(WORDS_VNNI)
+#define VNNI_PREFIX ""
+#elif defined(WORDS_AVX2) && defined(__AVXVNNI__)
+#define VNNI_PREFIX "%{vex%} "
+#endif
+
 SIMD words load_words(const void *from) { return *(const words *)from; }
 SIMD words splat_word(const void *from) { return (words){0} + *(const any_word *)from; }
 
@@ -44,23 +52,23 @@ SIMD words held_words(words v) {
 }
 
 /* Whether a chain of bytes has sums of only 16 bits, and so must end every few words. */
-#if defined(WORDS_VNNI) || (defined(USE_NEON) && defined(__ARM_FEATURE_DOTPROD))
+#if defined(VNNI_PREFIX) || (defined(USE_NEON) && defined(__ARM_FEATURE_DOTPROD))
 #define NARROW_CHAINS 0
 #else
 #define NARROW_CHAINS 1
 #endif
 
-#if defined(WORDS_VNNI)
+#if defined(VNNI_PREFIX)
 typedef words chain;
 SIMD chain empty_chain(void) { return (chain){0}; }
 
 /* With the intrinsics, GCC copies each sum to another register and back. */
 SIMD chain add_shorts(chain sums, words a, words b) {
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    __asm__(VNNI_PREFIX "vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
 }
 SIMD chain add_bytes(chain sums, words a, words b) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    __asm__(VNNI_PREFIX "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
 }
 SIMD words sum_of_shorts(chain sums) { return sums; }
