@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._checks import Array, any_array, flag, is_bfloat16, is_floating
+from ._checks import Array, any_array, flag, is_floating
 from ._lod import Indices, LoD, LoDLike, padded_layout, ragged_lod
 
 
@@ -59,16 +59,16 @@ def _filler(value: Any, x: Array) -> Array:
     given = any_array("value", value)
     if _is_number(x.dtype) and not _is_number(given.dtype):
         raise TypeError(f"value must be a number, as x has dtype {x.dtype}, got {value!r}")
+    kind = x.dtype.kind
     with suppress(ValueError, TypeError), np.errstate(all="ignore"):
-        row = np.broadcast_to(given.real if x.dtype.kind != "c" else given, x.shape[1:])
-        row = row.astype(x.dtype)
-        if x.dtype.kind in "fc" or is_bfloat16(x.dtype):
-            is_kept = np.isclose(row.astype(complex), given, 2**-8, 2**-24, equal_nan=True)
-        else:
-            back = row if x.dtype.kind in "biu" else row.astype(given.dtype)
-            is_kept = (back == given) | (back != back)
-        if np.all(is_kept):
-            return row
+        if given.dtype.kind != "c" or kind == "c":
+            row = np.broadcast_to(given.astype(x.dtype), x.shape[1:])
+            if kind in "biuSU":
+                is_kept = row == (given.astype(kind) if kind in "SU" else given)
+            else:
+                is_kept = not _is_number(x.dtype) or np.isfinite(row) == np.isfinite(given)
+            if np.all(is_kept):
+                return row
     raise ValueError(
         f"value must fit x's dtype {x.dtype} and rows of shape {x.shape[1:]}, got {value!r}"
     )

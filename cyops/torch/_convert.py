@@ -72,18 +72,19 @@ def _chosen(
             is_ours = isinstance(module, Leaf)
             if (kind not in OURS and subclasses is False) or (is_ours and caller == "convert"):
                 continue
-            if helpers := overridden_helpers(kind):
-                reason = f"overrides {' and '.join(helpers)}, which cyops would not call"
-            elif subclasses is None and kind not in OURS and _own_class(module) not in ORIGINALS:
+            if subclasses is None and kind not in OURS and _own_class(module) not in ORIGINALS:
                 reason = _SUBCLASS
-            else:
+            elif helpers := overridden_helpers(kind):
+                reason = f"overrides {' and '.join(helpers)}, which only PyTorch's code calls"
+            # Such a module still gets our class, which takes `lengths`, but it cannot be frozen.
+            if reason is None or (reason != _SUBCLASS and caller == "convert"):
                 chosen[path] = module
         if reason:
             left.setdefault(reason, []).append(f"{path} ({kind.__module__}.{kind.__qualname__})")
     of_interest = (*kinds, Leaf) if caller == "convert" else kinds
     if left:
         lines = [f"\n  {', '.join(paths)}: {reason}" for reason, paths in left.items()]
-        warn(f"cyops.torch.{caller} leaves these modules as they are:{''.join(lines)}")
+        warn(f"cyops.torch.{caller} leaves these modules to PyTorch:{''.join(lines)}")
     elif not any(isinstance(module, of_interest) for module in modules.values()):
         names = ", ".join(kind.__name__ for kind in kinds)
         warn(f"the model has nothing for cyops.torch.{caller}, which changes torch.nn's {names}")

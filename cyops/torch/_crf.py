@@ -21,8 +21,8 @@ from .._ragged import rows_of_mask
 from ._bridge.operator import Call, Operator
 from ._bridge.tensors import adopt_thread_limit, as_tensor, borrow, copies, copy, in_one_dtype
 from ._bridge.tracing import Leaf, outside_graphs, refuse_recording
+from ._ctc import IMPOSSIBLE
 
-_IMPOSSIBLE = -1e30  # a score; -inf would give NaN gradients
 _REDUCTIONS = ("none", "sum", "mean", "token_mean")
 _SHARED = ("transitions", "start_transitions", "end_transitions")
 # The private methods that each public one of pytorch-crf's calls, and ours does not.
@@ -55,7 +55,7 @@ def _path_score(scores: list[Tensor], tags: Tensor, mask: Tensor) -> Tensor:
 
 
 def _log_likelihood(scores: list[Tensor], tags: Tensor, mask: Tensor) -> Tensor:
-    emissions, transitions, start, end = [part.clamp(min=_IMPOSSIBLE) for part in scores]
+    emissions, transitions, start, end = [part.clamp(min=IMPOSSIBLE) for part in scores]
     is_bad = mask.unsqueeze(2) & ~(emissions < torch.inf)  # kept from the shared gradients
     spoilt = torch.where(is_bad.any(2).any(0), torch.nan, 0).unsqueeze(1).to(emissions.dtype)
     nan_or_zero = (torch.where(mask.unsqueeze(2), emissions, 0) * spoilt).sum((0, 2))

@@ -19,7 +19,7 @@ from ._bridge.operator import Call, Operator
 from ._bridge.tensors import as_tensor, in_one_dtype, view
 from ._bridge.tracing import graph_takes_any_length, leaf_function
 
-_IMPOSSIBLE = -1e30  # a log-probability; -inf would give NaN gradients
+IMPOSSIBLE = -1e30  # a log-probability; -inf would give NaN gradients
 
 
 class _Indices(NamedTuple):
@@ -43,14 +43,14 @@ def _unrolled_ctc(
     may_skip = states != functional.pad(states, (2, 0), value=blank)[:, :-2]
     emitted = log_probs.gather(2, states.unsqueeze(1).expand(-1, steps, -1))
     start = log_probs.new_zeros(sequences, 1)
-    alphas = [functional.pad(start, (0, pairs.shape[1]), value=_IMPOSSIBLE)]
+    alphas = [functional.pad(start, (0, pairs.shape[1]), value=IMPOSSIBLE)]
     for emission in emitted.unbind(1):
-        shifted = functional.pad(alphas[-1], (2, 0), value=_IMPOSSIBLE)
-        skipped = torch.where(may_skip, shifted[:, :-2], _IMPOSSIBLE)
+        shifted = functional.pad(alphas[-1], (2, 0), value=IMPOSSIBLE)
+        skipped = torch.where(may_skip, shifted[:, :-2], IMPOSSIBLE)
         alphas.append(torch.stack([alphas[-1], shifted[:, 1:-1], skipped]).logsumexp(0) + emission)
     last = torch.stack(alphas)[lengths, torch.arange(sequences, device=labels.device)]
     ends = 2 * label_lengths.unsqueeze(1) + torch.arange(2, device=labels.device)
-    return -functional.pad(last, (1, 0), value=_IMPOSSIBLE).gather(1, ends).logsumexp(1)
+    return -functional.pad(last, (1, 0), value=IMPOSSIBLE).gather(1, ends).logsumexp(1)
 
 
 class _RaggedCTC(Operator):
@@ -80,7 +80,7 @@ class _RaggedCTC(Operator):
         labels, classes = as_tensor(labels), logits.shape[1]
         labels = up_to(torch.where(labels == blank, classes, labels), classes - 1)
         labels, counts = padded(labels, label_lod, "label_lod")
-        log_probs, lengths = padded(logits.log_softmax(1).clamp(min=_IMPOSSIBLE), lod)
+        log_probs, lengths = padded(logits.log_softmax(1).clamp(min=IMPOSSIBLE), lod)
         indices = (labels, lengths, counts.reshape(lengths.shape))
         labels, lengths, counts = [item.to(logits.device) for item in indices]
         if graph_takes_any_length():

@@ -190,6 +190,8 @@ class Mamba(Leaf):
     def _convolve(self, x: Tensor, lod: Any) -> Tensor:
         conv = self.conv1d
         if not (x.is_cpu and _is_plain(conv, self.d_conv)):
+            if x.shape[1] == 0:  # which PyTorch's convolution refuses
+                return x
             return self.act(conv(x.transpose(1, 2))[..., : x.shape[1]].transpose(1, 2)).to(x.dtype)
         weight = conv.weight.squeeze(1).t().contiguous()
         y = row_conv(x.contiguous(), lod, weight, past=self.d_conv - 1, batch_first=True)

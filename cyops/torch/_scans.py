@@ -259,7 +259,8 @@ def selective_scan_fn(
     shapes = scan.selective_shapes((u.shape[1],), tuple(A.shape), u.shape[0])
     B, C = [_in_groups(name, tensors.pop(name), u, A.shape[1]) for name in ("B", "C")]
     shapes["u"] = shapes["delta"] = shapes["z"] = tuple(u.shape), "u.shape"
-    _with_state(tensors, shapes)
+    for name, x in tensors.items():
+        check_shape(name, x, *shapes[name])
 
     groups = math.lcm(int(B.shape[0]), int(C.shape[0]))
     parts: dict[str, Any] = {  # by group

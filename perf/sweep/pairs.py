@@ -167,12 +167,15 @@ def crf_inputs(case: Paired) -> tuple[Any, np.ndarray, np.ndarray, dict[str, Any
 def crf_loss(case: Paired) -> Pair:
     module, emissions, tags, others = crf_inputs(case)
     leaf, truth = tensor(emissions).requires_grad_(case.gradient), tensor(tags)
+    mask = torch.ones_like(truth, dtype=torch.bool)
     if not case.gradient:
         ours = partial(cyops.crf_loss, emissions, None, tags, **others)
-        return ours, lambda: -module(leaf, truth, reduction="none")
+        return ours, lambda: -module(leaf, truth, mask, reduction="none")
     return (
         lambda: cyops.crf_loss_and_grad(emissions, None, tags, **others)[1].emissions,
-        lambda: torch.autograd.grad(-module(leaf, truth), [leaf, *module.parameters()])[0],
+        lambda: torch.autograd.grad(
+            -module(leaf, truth, mask), [leaf, *module.parameters()], allow_unused=True
+        )[0],
     )
 
 
@@ -236,7 +239,7 @@ def keras_layer(case: Paired) -> Pair:
         )
         with torch.inference_mode(False):
             layer.build(x.shape)
-        return passes(case, change(layer), x, *layer.parameters())
+        return passes(case, change(layer), x, *[weight.value for weight in layer.trainable_weights])
 
     return call(cyops.keras.convert), call(lambda layer: layer)
 

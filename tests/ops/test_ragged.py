@@ -116,6 +116,7 @@ def test_bad_conversions(call, message):
     [
         ("f2", 0.1), ("f4", -np.inf), ("f4", [7, 8]), (ml_dtypes.bfloat16, 0.1), ("c8", 1j),
         ("u1", 255.0), ("?", 0), ("U5", "<pad>"), ("S1", ""), ("O", None), ("m8[s]", 0),
+        ("M8[s]", "2020-01-01"), ("U5", False), (np.longdouble, np.finfo(np.longdouble).min),
     ],
 )  # fmt: skip
 def test_pad_fills_any_dtype(dtype, value):

@@ -12,6 +12,7 @@ pytest.importorskip("torch")
 import numpy as np
 import torch
 from support import SAVED, run_python
+from support.kernel_calls import kernels_reached
 from support.torch_habits import LooksAtWeights
 from support.torch_models import (
     CONFIGS,
@@ -217,7 +218,7 @@ def test_a_collective_counts_as_a_write(tmp_path):
         distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
         gru, x = cyops.torch.quantize(torch.nn.GRU(2, 3), "float32"), torch.ones(4, 2)
         for weight in gru.parameters():
-            distributed.scatter(weight.data, [torch.zeros(weight.shape)], src=0)
+            distributed.all_gather([weight.data], torch.zeros(weight.shape))
         assert not gru(x)[0].any()
         distributed.destroy_process_group()
     """,
@@ -298,6 +299,25 @@ def test_reverting_a_shallow_copy_leaves_the_original():
     want = module(x)
     revert(copy(module))
     assert_equal(module(x), want)
+    twin = revert(copy(module))
+    twin.weight_hh_l0.data.mul_(2)
+    quantize(twin, "int8")
+    assert_is_of_its_weights(module)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_other_models_may_take_or_share_its_weights():
+    module, x = frozen(), torch.randn(6, 2, 5)
+    taker, sharer, head = cyops.torch.LSTM(5, 19), cyops.torch.LSTM(5, 19), torch.nn.Linear(5, 76)
+    taker.load_state_dict(module.state_dict(), assign=True)
+    assert {*map(type, taker.parameters())} == {torch.nn.Parameter}
+    sharer.weight_ih_l0 = head.weight = module.weight_ih_l0
+    assert "run_backward" in kernels_reached(sharer(x)[0].sum().backward)
+    assert module.weight_ih_l0.grad.any()
+    torch.compiler.reset()
+    compiled = torch.compile(head, fullgraph=torch.__version__ >= "2.8", backend="aot_eager")
+    assert_equal(compiled(x), head(x))
+    assert f"{module.state_dict()['bias_ih_l0'][0]:.2f}" == f"{module.bias_ih_l0.tolist()[0]:.2f}"
 
 
 def test_a_tensor_subclass_is_named():

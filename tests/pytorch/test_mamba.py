@@ -225,6 +225,7 @@ def test_a_convolution_that_is_more_than_its_weights_is_called(change):
     change(theirs)
     assert_match(both_passes(ours, x), both_passes(theirs, x))
     assert_match(ours(x, lengths=LENGTHS)[2, :2], theirs(x)[2, :2])
+    assert ours(x[:, :0]).shape == (3, 0, 20)
     assert_match(ours.step(x, *ours.allocate_inference_cache(3))[0], theirs(x))
 
 

@@ -131,10 +131,13 @@ def test_a_frozen_subclass_cannot_silently_compute_a_weight():
 
 
 @pytest.mark.parametrize("change", [convert, partial(quantize, dtype="int8")])
-def test_one_that_overrides_a_helper_is_left_alone_with_a_warning(change):
-    module = NegatesItsState(4, 5)
-    with pytest.warns(UserWarning, match=r"NegatesItsState\): overrides permute_hidden"):
-        assert type(change(module, subclasses=True)) is NegatesItsState
+def test_one_that_overrides_a_helper_is_left_to_pytorch_with_a_warning(change):
+    module, x = NegatesItsState(4, 5), torch.randn(3, 2, 4)
+    want = module(x)
+    with pytest.warns(UserWarning, match=r"NegatesItsState\): overrides permute_hidden") as caught:
+        change(module, subclasses=True)
+    assert len(caught) == 1 and not runs_on_the_kernels(module)
+    assert_match(module(x, lengths=[3, 3]) if change is convert else module(x), want)
 
 
 @pytest.mark.parametrize("form", ["time-first", "unsorted"])

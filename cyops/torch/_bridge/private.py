@@ -11,6 +11,8 @@ from torch.autograd import forward_ad
 from torch.nn.utils.parametrize import is_parametrized
 
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None outside its reach
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+never_compile_alone = torch._dynamo.eval_frame.skip_code
 has_dispatch_modes = torch._C._len_torch_dispatch_stack
 ctc_forward = torch.ops.aten._ctc_loss
 ctc_backward = torch.ops.aten._ctc_loss_backward
@@ -88,7 +90,7 @@ def marks_of(tensors: Collection[Any], kind: type[Tensor]) -> tuple[list[Any], b
 
     With that comes whether one of them wants a gradient now.
     """
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         marks = [(id(x), x._version) if isinstance(x, kind) else None for x in tensors]
         is_recording = torch.is_grad_enabled() and None not in marks
         return marks, is_recording and any([x.requires_grad for x in tensors])

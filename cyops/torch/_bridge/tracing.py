@@ -18,6 +18,7 @@ from torch.fx.proxy import TraceError
 
 from ..._lod import LoD
 from .private import dynamo_callback, is_exporting, is_followed
+from .watched import Watched
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,7 +32,7 @@ outside_graphs = torch.compiler.disable
 def _has_stand_in(values: Iterable[Any]) -> bool:
     """Whether one of them, such as a fake or sharded tensor, gives operators its own meaning."""
     for value in values:
-        if value is None or type(value) in PLAIN_TENSORS:
+        if value is None or type(value) in PLAIN_TENSORS or isinstance(value, Watched):
             continue
         if isinstance(value, Proxy) or (isinstance(value, Tensor) and not value.is_nested):
             return True

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.utils.rnn import PackedSequence
 
+from ..._checks import warn
 from ..._layers import recurrent
 from ..._layers.layer import RecurrentLayer
 from ..._recurrent.spec import Spec
@@ -17,11 +18,11 @@ from .._bridge.operator import Call, is_training
 from .._bridge.private import flat_weights, marks_of, stored_weights, with_weights
 from .._bridge.tensors import DTYPES, adopt_thread_limit, copies, copy, is_dense
 from .._bridge.tracing import are_readable, by_compiler
+from .._bridge.watched import Watched, unwatch, watch
 from .arguments import checked_data, drops_out, indices_of, module_results, options_of
 from .batch import Indices, Options, h_and_c, model_of, x_and_batch
 from .frame import run_frame
 from .modules import OnKernels, needs_own_forward
-from .watched import Watched, unwatch, watch
 
 
 class Packed(NamedTuple):
@@ -125,12 +126,13 @@ class _DeadEnd(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> NoReturn:
         raise _refusal(
-            "has no backward pass: to train only what follows it, call it under torch.no_grad()"
+            "has no backward pass: to train only what follows it, set its requires_grad_(False)"
         )
 
 
 def _forward_eagerly(module: "Frozen", sequences: Any, hx: Any, lengths: Any) -> Any:
     if needs_own_forward(module):
+        warn("a frozen module that overrides a helper of forward runs in floats, on PyTorch's code")
         return OnKernels.forward(module, sequences, hx, lengths=lengths)
     if not are_readable((sequences, hx, lengths)):
         raise _refusal("takes only plain tensors, not subclasses, and no tracer or transform")

@@ -131,9 +131,10 @@ class OnKernels(Leaf, torch.nn.RNNBase):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         names = overridden_helpers(cls)
-        if names and not cls._cyops_overrides_helpers:
+        # `convert` has its own warning for the classes that it makes.
+        if names and not cls._cyops_overrides_helpers and cls.__module__ != "cyops.torch":
             warn(f"{cls.__name__} runs on PyTorch's own code, as it overrides {', '.join(names)}")
-            cls._cyops_overrides_helpers = True
+        cls._cyops_overrides_helpers = bool(names)
 
 
 class LSTM(OnKernels, torch.nn.LSTM):

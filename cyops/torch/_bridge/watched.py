@@ -1,7 +1,7 @@
-"""A frozen module's parameters. They keep their values, and no write to them goes unnoticed.
+"""A frozen module's parameters. They keep their values, and their module notices writes to them.
 
 PyTorch counts the writes to a tensor and its views, and a frozen module compares those counts.
-These classes close the ways round the count.
+These classes close the usual ways round the count: `.data`, NumPy, fused optimisers, collectives.
 """
 
 from copy import deepcopy
@@ -13,13 +13,22 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.nn import Parameter
 
-from .._bridge.private import base_of, count_writes
+from .private import base_of, count_writes, never_compile_alone, without_subclasses
 
 
-def _writes_uncounted(function: Any) -> bool:
-    """Fused optimisers and collectives do."""
+@torch.compiler.disable
+def _follow_up(function: Any, given: list[Any], result: Any) -> None:
+    """Counts a write that PyTorch does not, and guards the views that `function` has made."""
     is_collective = str(getattr(function, "__module__", "")).startswith("torch.distributed")
-    return is_collective or getattr(function, "__name__", "").startswith("_fused_")
+    if is_collective or getattr(function, "__name__", "").startswith("_fused_"):
+        given += [item for group in given if isinstance(group, (list, tuple)) for item in group]
+        increment_version([item for item in given if isinstance(item, Watched)])
+    is_detached = function in (Tensor.detach, torch.detach)
+    for item in result if isinstance(result, tuple) else [result]:
+        if type(item) is Tensor and (is_detached or isinstance(base_of(item), Watched)):
+            item.__class__ = Watched
+    if function in (Tensor.numpy, Tensor.__array__):
+        result.flags.writeable = False
 
 
 class Watched(Tensor):
@@ -31,17 +40,10 @@ class Watched(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = Parameter.__torch_function__(function, types, args, kwargs or {})
-        if _writes_uncounted(function):
-            given = [*args, *(kwargs or {}).values()]
-            given += [item for group in given if isinstance(group, (list, tuple)) for item in group]
-            increment_version([item for item in given if isinstance(item, Watched)])
-        for item in result if isinstance(result, tuple) else [result]:
-            is_plain = type(item) is Tensor
-            if is_plain and (function in _DETACHERS or isinstance(base_of(item), Watched)):
-                item.__class__ = Watched
-        if function in _EXPORTERS:
-            result.flags.writeable = False
+        with without_subclasses():
+            result = function(*args, **(kwargs or {}))
+        if not torch.compiler.is_dynamo_compiling():
+            _follow_up(function, [*args, *(kwargs or {}).values()], result)
         return result
 
     @property
@@ -56,6 +58,15 @@ class Watched(Tensor):
                 vars(Tensor.__base__)["data"].__set__(self, value.detach().clone())
             increment_version(self)
 
+    @property
+    def _is_param(self) -> bool:
+        return False
+
+    @_is_param.setter
+    def _is_param(self, _: bool) -> None:
+        """`Parameter(view)` sets this, and would leave the parameter of another model watched."""
+        self.__class__ = Parameter  # type: ignore[assignment]
+
     def _unwatched(self) -> Any:
         alias = self.detach().requires_grad_(self.requires_grad)
         alias.__class__ = self.unwatched_class
@@ -68,12 +79,15 @@ class Watched(Tensor):
     def __deepcopy__(self, memo: Any) -> Any:
         return deepcopy(self._unwatched(), memo)
 
+    def __format__(self, format_spec: str) -> str:
+        return format(self._unwatched(), format_spec)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._unwatched())
 
 
-_DETACHERS = (Tensor.detach, torch.detach)
-_EXPORTERS = (Tensor.numpy, Tensor.__array__)
+# Compiled as a frame of its own, it would be reused for the getter of any attribute.
+never_compile_alone(Watched.__torch_function__.__code__)
 
 
 @cache
@@ -90,3 +104,4 @@ def watch(parameter: Parameter) -> None:
 def unwatch(parameter: Any) -> None:
     if isinstance(parameter, Watched):
         parameter.__class__ = parameter.unwatched_class
+        increment_version(parameter)  # for any other frozen module that shares it
