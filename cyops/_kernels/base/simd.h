@@ -60,7 +60,6 @@ typedef int64_t real_bits;
 #define REGISTERS 16
 #endif
 #define VECTOR_FILLS_LINE (VECTOR_BYTES == 64)
-#define TALLEST_COLUMN (REGISTERS * 5 / 8) /* sums in one column of a tile, beside its operands */
 
 /* EACH_LANE(f, x) lists f(0, x), f(1, x), ... for every lane. */
 #define LANES_2(f, x, i) f(i, x), f(i + 1, x)

@@ -8,7 +8,6 @@ cdef extern from "base/simd.h" nogil:
         LANES
         REGISTERS
         VECTOR_FILLS_LINE
-        TALLEST_COLUMN
         HAS_FOUR_COLUMNS
         COLUMNS_AT_ONCE
         QUAD

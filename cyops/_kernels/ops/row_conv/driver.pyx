@@ -12,17 +12,13 @@
 
 cdef enum:
     CONV_SHORT = 8           # a context up to this leaves the time to the memory
-    CONV_LONG = 32           # one above this has enough arithmetic to hide its prefetches
     CONV_WIDE = 256          # columns from which a few rows at a time make a worthwhile sweep
     CONV_WINDOW = 192 << 10  # bytes of a panel's weights and of the rows that one sweep uses
-    CONV_NEAR = 1 << 20      # bytes of an array that may stay in a core's own cache
     CONV_LARGE = 6 << 20     # bytes of an array that is unlikely to stay in any cache
     CONV_MOVE = 16           # multiply-adds that cost as much as moving a vector to memory and back
-    CONV_FEW = 5             # rows in the shortest tile
     CONV_BAND = 80           # rows that a band needs, beyond its context, to be worth a task
     CONV_SUMMED = 2048       # rows of grad_weight's sum that one band takes, for its accuracy
     CONV_BANDS = 16          # the most that narrow rows get, to occupy threads
-    CONV_COLUMNS = 4096      # in all of those bands together
     CONV_SAME_SET = 2048     # bytes between rows that fall into one or two sets of the first cache
 
 cdef struct ConvBand:
@@ -53,7 +49,7 @@ cdef struct ConvJob:
     Py_ssize_t panel      # columns, in whole vectors
     Py_ssize_t chunk      # rows
     Py_ssize_t sweep      # rows
-    bint copies, prefetches, is_large
+    bint copies, is_large
     ConvBand* bands
     ConvScratch* scratch  # one for each thread
 
@@ -78,10 +74,10 @@ cdef inline void conv_copy(Rows target, Rows source, Range rows, Py_ssize_t colu
 cdef inline void conv_look_ahead(
     const ConvJob* job, const ConvChunk* chunk, Py_ssize_t* ahead
 ) noexcept nogil:
-    """Going backward, a chunk's rows fall but chunks rise: short ones look to the next chunk."""
+    """Going backward, a chunk's rows fall but chunks rise, so it looks to the next chunk."""
     cdef Py_ssize_t distance = job.sweep * chunk.result.stride
     cdef const real* newest = row_at(chunk.signal, job.context - 1)
-    if job.backward and job.context <= CONV_SHORT:
+    if job.backward:
         distance = job.chunk * job.stride
         newest = chunk.signal.data
     ahead[0] = newest - chunk.result.data + distance
@@ -98,7 +94,7 @@ cdef inline void conv_apply_weight(
     sums.count = chunk.taps
     sums.columns = chunk.columns
     sums.add = job.add_result
-    sums.prefetches = job.prefetches
+    sums.prefetches = job.is_large
     conv_look_ahead(job, chunk, sums.ahead)
     while sweep.stop < chunk.results:
         sweep = Range(sweep.stop, min(sweep.stop + job.sweep, chunk.results))
@@ -133,9 +129,9 @@ cdef inline void conv_add_to_partial(
 
 cdef inline bint conv_is_plain(const ConvJob* job, const ConvChunk* chunk) noexcept nogil:
     return (
-        2 <= job.context <= CONV_TAPS and chunk.results == CONV_FEW
-        and chunk.rows == CONV_FEW - 1 + job.context
-        and not (chunk.copies or job.add_result or job.prefetches)
+        2 <= job.context <= CONV_TAPS and chunk.results == CONV_TILE // 2
+        and chunk.rows == chunk.results - 1 + job.context
+        and not (chunk.copies or job.add_result or job.is_large)
     )
 
 
@@ -254,20 +250,21 @@ cdef int conv_divide(ConvJob* job, Py_ssize_t rows, int threads) noexcept nogil:
     # Narrow rows need bands to occupy threads, and long batches need them to keep the sum accurate.
     cdef bint wide = job.width >= CONV_WIDE
     if wide and context <= CONV_SHORT:  # few rows at a time, which the hardware can follow
-        job.chunk = CONV_FEW if context <= CONV_TAPS else 2 * CONV_FEW
-        job.sweep = CONV_FEW
-    else:  # four times the context, as each chunk reads that many rows again, within 4 to 20 tiles
-        job.chunk = CONV_TILE * min(max(4, 4 * context // CONV_TILE), 20)
-        job.sweep = CONV_TILE if wide else job.chunk
+        job.sweep = CONV_TILE // 2
+        job.chunk = job.sweep if context <= CONV_TAPS else CONV_TILE
+    else:  # four times the context, as each chunk reads that many rows again, within 1 to 5 bands
+        job.chunk = min(max(4 * context, CONV_BAND), 5 * CONV_BAND)
+        job.chunk -= job.chunk % (2 * CONV_TILE)
+        job.sweep = 2 * CONV_TILE if wide else job.chunk
     job.chunk = min(job.chunk, rows)
     cdef Py_ssize_t bands = threads
     if job.backward:
-        bands = min(CONV_COLUMNS // job.width, <Py_ssize_t>CONV_BANDS)
+        bands = CONV_BANDS * CONV_WIDE // max(job.width, <Py_ssize_t>CONV_WIDE)
     job.band_count = max(1, min(bands, rows // (CONV_BAND + context)))
     if job.backward:
         job.band_count = max(job.band_count, rows // (CONV_SUMMED + 16 * context))
 
-    cdef Py_ssize_t window_rows = 2 * (context + CONV_TILE)
+    cdef Py_ssize_t window_rows = 2 * (context + 2 * CONV_TILE)
     cdef Py_ssize_t panels = max(
         ceil_div(strips * window_rows * sizeof(vec), CONV_WINDOW), ceil_div(threads, job.band_count)
     )
@@ -275,9 +272,7 @@ cdef int conv_divide(ConvJob* job, Py_ssize_t rows, int threads) noexcept nogil:
     job.panels = ceil_div(job.width, job.panel)
 
     job.copies = context > CONV_SHORT and job.stride * sizeof(real) % CONV_SAME_SET == 0
-    cdef size_t size = rows * job.width * sizeof(real)
-    job.is_large = size > CONV_LARGE
-    job.prefetches = job.is_large or (context > CONV_LONG and wide and size > CONV_NEAR)
+    job.is_large = rows * job.width * sizeof(real) > CONV_LARGE
     return min(threads, job.band_count * job.panels)
 
 

@@ -6,8 +6,10 @@
 # signal is loaded once for several taps. No sum depends on the tile that it falls into.
 
 cdef enum:
-    CONV_TILE = 20  # rows in the tallest tile; the others have 10 and 5
-    CONV_TAPS = 4   # taps held in registers
+    # Rows in a tile; a short one has half. GCC keeps the sums in registers only if it unrolls the
+    # loop over CONV_TILE + CONV_TAPS - 1 rows of signal, and it unrolls at most 16 turns.
+    CONV_TILE = 10
+    CONV_TAPS = 4  # taps held in registers
 
 # Taps and signal are read in whole vectors, even past `columns`. Nothing past it is written.
 cdef struct Correlation:
@@ -163,12 +165,10 @@ cdef void correlate(const Correlation* whole) noexcept nogil:
     cdef Correlation rest = whole[0]
     cdef int done
     while rest.results > 0:
-        if TALLEST_COLUMN >= 20 and rest.results > 15:
-            done = conv_tiles(20, rest)
-        elif rest.results > 5:
-            done = conv_tiles(10, rest)
+        if rest.results > CONV_TILE // 2:
+            done = conv_tiles(CONV_TILE, rest)
         else:
-            done = conv_tiles(5, rest)
+            done = conv_tiles(CONV_TILE // 2, rest)
         rest.result.data += done * rest.result.stride
         rest.signal.data += done * rest.signal.stride
         rest.results -= done
