@@ -17,12 +17,13 @@ GENERATED = Path("build/generated")
 HEADERS = [str(path) for path in KERNELS.rglob("*.h")]
 
 # host.h checks the CPU for these same features before a variant is imported.
+AVX512 = ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512bw"]
 INSTRUCTION_SETS: dict[str, list[str]] = {
     "baseline": [],
     "avx2": ["-mavx2", "-mfma"],
     "avxvnni": ["-mavx2", "-mfma", "-mavxvnni"],
-    "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq"],
-    "avx512vnni": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512vnni"],
+    "avx512": AVX512,
+    "avx512vnni": [*AVX512, "-mavx512vnni"],
     "dotprod": ["-march=armv8.2-a+dotprod"],
 }
 # These change only integer products, which float64 lacks.

@@ -12,6 +12,7 @@ from ._checks import Array, any_array, flag, is_floating
 from ._lod import Indices, LoD, LoDLike, padded_layout, ragged_lod
 
 
+
 def _with_rows(name: str, value: ArrayLike) -> Array:
     array = any_array(name, value)
     if array.ndim == 0:
@@ -24,10 +25,21 @@ def _occupied(lengths: Indices, steps: int) -> Array:
     return np.arange(steps) < lengths[:, None]
 
 
+def _suits_mask(by_sequence: Array) -> bool:
+    """A mask moves rows one at a time, but single numbers in runs. A slice moves a sequence."""
+    return by_sequence.ndim == 2 or by_sequence.shape[1] < 16 or len(by_sequence) == 0
+
+
 def scatter_rows(x: Array, lengths: Indices, padded: Array, batch_first: bool) -> Array:
     """Writes a ragged batch into `padded`, but not into its padding, and returns that."""
     by_sequence = padded if batch_first else padded.swapaxes(0, 1)
-    by_sequence[_occupied(lengths, by_sequence.shape[1])] = x
+    if _suits_mask(by_sequence):
+        by_sequence[_occupied(lengths, by_sequence.shape[1])] = x
+    else:
+        start = 0
+        for n, length in enumerate(lengths.tolist()):
+            by_sequence[n, :length] = x[start : start + length]
+            start += length
     return padded
 
 
@@ -78,9 +90,12 @@ def pack(arrays: Iterable[ArrayLike]) -> tuple[Array, LoD]:
     """Joins sequences along their first axis. An empty list stands for an empty sequence."""
     if not np.iterable(arrays):
         raise TypeError(f"arrays must be a list of sequences, got {type(arrays).__name__}")
-    given = list(arrays)
+    given: list[Any] = list(arrays)
     if not given:
         raise ValueError("arrays must hold at least one sequence, got none")
+    if {*map(type, given)} == {np.ndarray}:
+        with suppress(TypeError, ValueError):  # the checks below explain, or know a way
+            return np.concatenate(given, casting="no"), LoD([*map(len, given)])
     parts = [_with_rows(f"arrays[{n}]", part) for n, part in enumerate(given)]
     # An empty list has no width or dtype of its own to pass on.
     telling = [n for n, part in enumerate(parts) if part.shape != (0,)] or [0]
@@ -107,7 +122,10 @@ def pad(x: ArrayLike, lod: LoDLike, *, batch_first: bool = False, value: Any = 0
     lengths = ragged_lod(lod, len(x)).lengths
     steps = int(lengths.max(initial=0))
     leading = (len(lengths), steps) if batch_first else (steps, len(lengths))
-    padded = np.full(leading + x.shape[1:], _filler(value, x), x.dtype)
+    if type(value) is int and value == 0 and _is_number(x.dtype):
+        padded = np.zeros(leading + x.shape[1:], x.dtype)
+    else:
+        padded = np.full(leading + x.shape[1:], _filler(value, x), x.dtype)
     return scatter_rows(x, lengths, padded, batch_first)
 
 
@@ -119,4 +137,8 @@ def unpad(padded: ArrayLike, lod: LoDLike, *, batch_first: bool = False) -> Arra
     batch_first = flag("batch_first", batch_first)
     by_sequence = padded if batch_first else padded.swapaxes(0, 1)
     batch, steps = by_sequence.shape[:2]
-    return by_sequence[_occupied(padded_layout(steps, batch, lod, batch_first).lengths, steps)]
+    lengths = padded_layout(steps, batch, lod, batch_first).lengths
+    if _suits_mask(by_sequence):
+        return by_sequence[_occupied(lengths, steps)]
+    parts = [by_sequence[n, :length] for n, length in enumerate(lengths.tolist())]
+    return np.concatenate(parts, out=np.empty((lengths.sum(), *padded.shape[2:]), padded.dtype))

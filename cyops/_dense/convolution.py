@@ -1,7 +1,5 @@
 """A packed product over windows of rows, and its gradients. Arrays come checked and contiguous."""
 
-import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,27 +31,6 @@ def _by_taps(weight: Any) -> Matrix:
     if len(weight.shape) == 2:
         return weight
     return np.ascontiguousarray(weight.transpose(0, 2, 1)).reshape(len(weight), -1)
-
-
-def _phases(windows: Windows, weight: Array) -> Iterator[tuple[Windows, Array]]:
-    """The gradient of x as products of the deltas: one for each remainder of a step by the stride.
-
-    Only some taps reach the steps of one remainder, so no product is with zeros between deltas.
-    """
-    source, target, taps, stride, dilation, before = windows
-    common = math.gcd(stride, dilation)
-    period = stride // common
-    for first_tap in range(min(taps, period)):
-        own = range(first_tap, taps, period)
-        first_step = (first_tap * dilation - before) % stride
-        steps = source._replace(
-            lengths=(source.lengths + (stride - 1 - first_step)) // stride,
-            starts=source.starts + first_step * source.stride,
-            stride=stride * source.stride,
-        )
-        reach = (own[-1] * dilation - before - first_step) // stride
-        flipped = weight[:, :, first_tap::period][:, :, ::-1].transpose(1, 0, 2)
-        yield Windows(target, steps, len(own), 1, dilation // common, reach), flipped
 
 
 class Convolution:
@@ -94,11 +71,15 @@ class Convolution:
         return self._input_gradient(x, windows, deltas), self._weight_gradients(x, windows, deltas)
 
     def _input_gradient(self, x: Array, windows: Windows | None, deltas: Array) -> Array:
-        weight, kernels, threads = self.weights["weight"], self._kernels, get_num_threads()
-        grad_x = (zeros if windows else empty)(x.shape, self.dtype)
-        for phase, part in _phases(windows, weight) if windows else [(None, weight.T)]:
-            packed = kernels.PackedDense(_by_taps(part), None, _IDENTITY, threads=threads)
-            kernels.run_dense(packed, deltas, phase, grad_x, None, threads)
+        weight: Any = _by_taps(self.weights["weight"])
+        kernels, threads = self._kernels, get_num_threads()
+        transposed = kernels.PackedDense(weight.T, None, _IDENTITY, threads=threads)
+        if windows is None:
+            grad_x = empty(x.shape, self.dtype)
+            kernels.run_dense(transposed, deltas, None, grad_x, None, threads)
+        else:
+            grad_x = zeros(x.shape, self.dtype)
+            kernels.add_input_gradient(transposed, deltas, windows, grad_x=grad_x, threads=threads)
         return grad_x
 
     def _weight_gradients(

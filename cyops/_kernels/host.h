@@ -28,7 +28,7 @@ static int cpu_has(unsigned in_ebx, unsigned in_ecx, unsigned registers) {
 #else
 #define ZMM_REGISTERS 0xe6
 #endif
-#define AVX512_FEATURES (bit_AVX2 | bit_AVX512F | bit_AVX512DQ)
+#define AVX512_FEATURES (bit_AVX2 | bit_AVX512F | bit_AVX512DQ | bit_AVX512BW)
 #define HAS_AVX2 cpu_has(bit_AVX2, 0, YMM_REGISTERS)
 #define HAS_AVX512 cpu_has(AVX512_FEATURES, 0, ZMM_REGISTERS)
 #define HAS_VNNI cpu_has(AVX512_FEATURES, bit_AVX512VNNI, ZMM_REGISTERS)

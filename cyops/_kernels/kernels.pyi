@@ -43,7 +43,7 @@ class Kernels(Protocol):
         self,
         directions: Sequence[Formula],
         weights: Sequence[CellWeights],
-        single_step: bool,
+        unpacked: bool,
         threads: int,
     ) -> list[tuple[PackedCell, ...]]: ...
     def run_forward(
@@ -183,6 +183,15 @@ class Kernels(Protocol):
     def dense_deltas(
         self, grad_y: Array, slopes: Array, *, deltas: Array, threads: int
     ) -> None: ...
+    def add_input_gradient(
+        self,
+        transposed: PackedDense,  # of (taps * channels, outputs)
+        deltas: Array,
+        windows: Windows,
+        *,
+        grad_x: Array,  # added to
+        threads: int,
+    ) -> None: ...
     def add_dense_gradients(
         self,
         x: Array,
@@ -236,7 +245,18 @@ class Kernels(Protocol):
         grad: Array,  # written: (exp(scores) - posterior) * scale, and zero in the padding
         threads: int,
     ) -> None: ...
-    def ctc_best_classes(self, logits: Array, best: Indices, *, threads: int) -> None: ...
+    def ctc_greedy_decode(
+        self,
+        logits: Array,
+        offsets: Indices,
+        blank: int,
+        *,
+        labels: Indices,  # (rows,): written, as are the lengths
+        lengths: Indices,
+        threads: int,
+    ) -> int:
+        """Returns how many of the labels count."""
+
     def ctc_normalisers(self, logits: Array, normalisers: Array, *, threads: int) -> None:
         """Writes float64 (rows, 2): the two terms that a log-softmax takes off each row."""
 

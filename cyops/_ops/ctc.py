@@ -198,10 +198,8 @@ def ctc_greedy_decode(
     """
     logits, lod = ragged_logits(logits, lod, batch_first)
     blank = checked_blank(blank, logits.shape[1], "logits")
-    best = np.empty(len(logits), np.int64)
-    KERNELS[logits.dtype].ctc_best_classes(logits, best, threads=get_num_threads())
-    changes = np.ones(len(best) + 1, bool)
-    changes[1:-1] = best[1:] != best[:-1]
-    changes[lod.offsets] = True
-    (kept,) = (changes[:-1] & (best != blank)).nonzero()
-    return best[kept], LoD(np.diff(kept.searchsorted(lod.offsets)))
+    labels, lengths = np.empty(len(logits), np.int64), np.empty(len(lod), np.int64)
+    count = KERNELS[logits.dtype].ctc_greedy_decode(
+        logits, lod.offsets, blank, labels=labels, lengths=lengths, threads=get_num_threads()
+    )
+    return labels[:count].copy(), LoD(lengths)

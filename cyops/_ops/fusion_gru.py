@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._arrays import empty
 from .._checks import Array, clean, compute_dtype, flag, shaped
 from .._lod import Layout, LoDLike
 from .._recurrent.kinds import CellWeights, Formula
@@ -35,15 +36,20 @@ def _formula(origin_mode: bool, is_reverse: bool, candidate: str, gate: str) -> 
     )
 
 
+def _blocks(weight_h: Array) -> list[Array]:
+    """The buffer holds a (H, 2H) matrix for the gates and then a (H, H) one, not columns."""
+    units, flat = len(weight_h), weight_h.reshape(-1)
+    return [flat[: 2 * units**2].reshape(units, -1), flat[2 * units**2 :].reshape(units, -1)]
+
+
 def _prepare(formula: Formula, lod: LoDLike, **arrays: Any) -> tuple[Stack, Array, Layout, Array]:
     dtype = compute_dtype(**arrays)
     x, layout, weight_x, weight_h = fused_inputs(
         arrays["x"], lod, arrays["weight_x"], arrays["weight_h"], 3, dtype
     )
     units = len(weight_h)
-    # The buffer holds a (H, 2H) matrix for the gates and then a (H, H) one, not columns.
-    parts = np.split(weight_h.reshape(-1), [2 * units * units])
-    weights = CellWeights(weight_x.T, np.hstack([part.reshape(units, -1) for part in parts]).T)
+    columns = np.concatenate(_blocks(weight_h), 1, empty(weight_h.shape, dtype))
+    weights = CellWeights(weight_x.T, columns.T)
     if arrays["bias"] is not None:
         bias = bias_row(clean("bias", arrays["bias"], dtype), (3 * units,), "3 * hidden wide")
         weights = weights._replace(bias_ih=bias, bias_hh=np.zeros_like(bias))
@@ -109,11 +115,13 @@ def fusion_gru_grad(
     _, tape = stack.forward_with_tape(x, layout, h, None)
     grad_h = np.zeros_like(h)
     grad_x, (grad,) = stack.backward(x, layout, tape, grad_hidden, grad_h, None)
-    parts = [part.T.reshape(-1) for part in np.split(grad.weight_hh, [2 * units])]
+    grad_weight_h = empty((units, 3 * units), stack.dtype)
+    gates, candidate = _blocks(grad_weight_h)
+    gates[...], candidate[...] = grad.weight_hh[: 2 * units].T, grad.weight_hh[2 * units :].T
     return FusionGRUGradients(
         grad_x,
         grad.weight_ih.T.copy(),
-        np.concatenate(parts).reshape(units, 3 * units),
+        grad_weight_h,
         None if bias is None or grad.bias_ih is None else grad.bias_ih.reshape(np.shape(bias)),
         None if h0 is None else grad_h[0],
     )

@@ -40,19 +40,19 @@ class Stack:
         directions: Sequence[Formula],
         weights: Sequence[CellWeights],
         *,
-        single_step: bool = False,
+        unpacked: bool = False,
     ) -> None:
         """`weights` runs layer by layer, then by direction, and must not change afterwards.
 
-        With `single_step`, each product packs float weights as it goes. That has the same bits, and
-        is quicker if the stack runs over only one step, or only backwards.
+        With `unpacked`, each product packs float weights as it goes. That has the same bits, and
+        is quicker if the stack runs over only a few steps, or only backwards.
         """
         self.weights, self._directions = weights, directions
         self.dtype = real_dtype(weights[0].weight_hh)
         self.width = len(directions) * weights[0].weight_hh.shape[1]
         self._kernels = KERNELS[self.dtype]
         threads = get_num_threads()
-        self.layers = self._kernels.pack_layers(directions, weights, single_step, threads)
+        self.layers = self._kernels.pack_layers(directions, weights, unpacked, threads)
 
     def forward(
         self,

@@ -134,7 +134,7 @@ class Loop(NamedTuple):
             order = firsts.argsort()  # the steps that repeat one row lie together
             grad_shown[shown[order]] += np.add.reduceat(grad_y[~is_on], firsts[order])
 
-    def _stack(self, x: Array, weights: Sequence[Any], single_step: bool) -> Stack:
+    def _stack(self, x: Array, weights: Sequence[Any], unpacked: bool) -> Stack:
         width = len(self.formula.gate_order) * self.units
         shapes = [(x.shape[2], width), (self.units, width), (width,), (width,)]
         names = ("kernel", "recurrent_kernel", "bias", "bias")
@@ -142,7 +142,7 @@ class Loop(NamedTuple):
             shaped(name, weight, x.dtype, shape).T
             for name, weight, shape in zip(names, weights, shapes, strict=False)
         ]
-        return Stack([self.formula], [CellWeights(*cell)], single_step=single_step)
+        return Stack([self.formula], [CellWeights(*cell)], unpacked=unpacked)
 
     def _state(self, name: str, targets: Sequence[Array], given: Sequence[Any]) -> tuple[Any, Any]:
         """Copies h and c into `targets`, and returns those as the stack takes them."""

@@ -29,7 +29,7 @@ typedef int64_t real_bits;
 #endif
 
 #if defined(VECTOR_BYTES)
-#elif defined(__AVX512F__)
+#elif defined(__AVX512F__) && defined(__AVX512BW__)
 #define USE_AVX512
 #define VECTOR_BYTES 64
 #define X86(name) BY_TYPE(_mm512_##name##_ps, _mm512_##name##_pd)
@@ -230,6 +230,15 @@ SIMD vec next_lanes(vec v, vec high) { return SHUFFLE(v, high, EACH_LANE(COUNTED
 SIMD vec vadd(vec a, vec b) { return a + b; }
 SIMD vec sum_lanes(vec v) { FOLD(vadd, 8); FOLD(vadd, 4); FOLD(vadd, 2); FOLD(vadd, 1); return v; }
 SIMD vec max_lanes(vec v) { FOLD(vmax, 8); FOLD(vmax, 4); FOLD(vmax, 2); FOLD(vmax, 1); return v; }
+
+/* The maximum of a vector whose lanes from `count` on are not above the others, in fewer steps. */
+SIMD real max_of_first(vec v, ptrdiff_t count) {
+    if (count > 8) { FOLD(vmax, 8); }
+    if (count > 4) { FOLD(vmax, 4); }
+    FOLD(vmax, 2);
+    FOLD(vmax, 1);
+    return v[0];
+}
 
 /* Adding ROUNDER rounds to a whole number n and leaves n's biased exponent in the low bits. */
 #define ROUNDER ((real)(((real_bits)3 << (MANTISSA_BITS - 1)) + EXPONENT_BIAS))

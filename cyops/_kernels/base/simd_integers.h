@@ -2,14 +2,13 @@
  *
  * A word is 32 bits: four bytes, two shorts, or one sum. A product multiplies two words part by part
  * and adds up the parts. A chain holds some products in whatever form is quickest, until they join
- * the sums. Without AVX-512's VNNI, vectors have at most 256 bits, as AVX-512F lacks
- * these instructions.
+ * the sums.
  */
 #pragma once
 #include "simd.h"
 
-#if defined(USE_AVX512) && defined(__AVX512VNNI__)
-#define WORDS_VNNI
+#if defined(USE_AVX512)
+#define WORDS_AVX512
 #define WORD_BYTES 64
 #define WORD_REGISTERS 32
 #else
@@ -32,7 +31,7 @@ typedef uint32_t any_word __attribute__((may_alias));
 #endif
 
 /* How the assembler is told VNNI's instructions, where there are any. */
-#if defined(WORDS_VNNI)
+#if defined(WORDS_AVX512) && defined(__AVX512VNNI__)
 #define VNNI_PREFIX ""
 #elif defined(WORDS_AVX2) && defined(__AVXVNNI__)
 #define VNNI_PREFIX "%{vex%} "
@@ -45,7 +44,7 @@ SIMD words splat_word(const void *from) { return (words){0} + *(const any_word *
 SIMD words held_words(words v) {
 #if defined(WORDS_AVX2) || defined(WORDS_SSE2)
     __asm__("" : "+x"(v));
-#elif defined(WORDS_VNNI)
+#elif defined(WORDS_AVX512)
     __asm__("" : "+v"(v));
 #endif
     return v;
@@ -108,7 +107,9 @@ typedef words chain;
 SIMD chain empty_chain(void) { return (chain){0}; }
 
 SIMD words short_products(words a, words b) {
-#if defined(WORDS_AVX2)
+#if defined(WORDS_AVX512)
+    return (words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(WORDS_AVX2)
     return (words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 #elif defined(WORDS_SSE2)
     return (words)_mm_madd_epi16((__m128i)a, (__m128i)b);
@@ -126,7 +127,9 @@ SIMD words sum_of_shorts(chain sums) { return sums; }
 
 /* a has bytes from 0 to 127, and b signed ones. Each half of a word has a sum of only 16 bits. */
 SIMD chain add_bytes(chain sums, words a, words b) {
-#if defined(WORDS_AVX2)
+#if defined(WORDS_AVX512)
+    shorts pairs = (shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+#elif defined(WORDS_AVX2)
     shorts pairs = (shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
 #else
     shorts pairs = ((shorts)a & 255) * (shorts)((signed_shorts)((shorts)b << 8) >> 8)
@@ -142,7 +145,7 @@ SIMD void store_scaled(void *c, words sums, float row_scale, const void *scales,
     floats value = __builtin_convertvector((signed_words)sums, floats);
     floats scale = row_scale * *(const floats *)scales;
     floats start = *(const floats *)addend;
-#if defined(WORDS_VNNI)
+#if defined(WORDS_AVX512)
     *(floats *)c = _mm512_fmadd_ps(value, scale, start);
 #elif defined(WORDS_AVX2)
     *(floats *)c = _mm256_fmadd_ps(value, scale, start);
@@ -156,7 +159,10 @@ SIMD void store_scaled(void *c, words sums, float row_scale, const void *scales,
 
 /* The low bytes or shorts of the lanes of two vectors. Bytes must be from 0 to 127. */
 SIMD void store_low_bytes(void *to, vec a, vec b) {
-#if defined(USE_AVX2) && REAL_BITS == 32
+#if defined(USE_AVX512) && REAL_BITS == 32
+    _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)a));
+    _mm_storeu_si128((__m128i *)to + 1, _mm512_cvtepi32_epi8((__m512i)b));
+#elif defined(USE_AVX2) && REAL_BITS == 32
     __m256i rounder = (__m256i)splat(WHOLE_ROUNDER);
     __m256i pairs = _mm256_packs_epi32((__m256i)a ^ rounder, (__m256i)b ^ rounder);
     __m128i bytes = _mm_packs_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
@@ -168,7 +174,10 @@ SIMD void store_low_bytes(void *to, vec a, vec b) {
 #endif
 }
 SIMD void store_low_shorts(void *to, vec a, vec b) {
-#if defined(USE_AVX2) && REAL_BITS == 32
+#if defined(USE_AVX512) && REAL_BITS == 32
+    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)a));
+    _mm256_storeu_si256((__m256i *)to + 1, _mm512_cvtepi32_epi16((__m512i)b));
+#elif defined(USE_AVX2) && REAL_BITS == 32
     __m256i pairs = _mm256_packus_epi32((__m256i)((uvec)a & 0xffff), (__m256i)((uvec)b & 0xffff));
     _mm256_storeu_si256(to, _mm256_permute4x64_epi64(pairs, 0xd8));
 #else

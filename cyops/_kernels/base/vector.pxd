@@ -42,6 +42,7 @@ cdef extern from "base/simd.h" nogil:
     vec next_lanes(vec v, vec high)
     vec sum_lanes(vec v)
     vec max_lanes(vec v)
+    real max_of_first(vec v, Py_ssize_t count)
     vec power_of_two(vec rounded)
     vec exponent_of(vec v)
 

@@ -87,12 +87,12 @@ cdef class PackedCell:
     cdef object weights  # which the backward pass reads
 
 
-cdef PackedCell packed_cell(formula, weights, bint single_step, int threads):
+cdef PackedCell packed_cell(formula, weights, bint unpacked, int threads):
     cdef PackedCell packed = PackedCell.__new__(PackedCell)
     cdef Cell* cell = &packed.cell
     packed.weights = weights
     describe_cell(cell, formula, weights)
-    for index in range(MATRICES if single_step and not cell.is_joined else 0):
+    for index in range(MATRICES if unpacked and not cell.is_joined else 0):
         leave_unpacked(&cell.weights[index])
     cdef const real* input_bias = rows_of(weights.bias_ih).data
     cdef const real* hidden_bias = rows_of(weights.bias_hh).data
@@ -104,10 +104,10 @@ cdef PackedCell packed_cell(formula, weights, bint single_step, int threads):
     return packed
 
 
-def pack_layers(directions, weights, bint single_step, int threads):
+def pack_layers(directions, weights, bint unpacked, int threads):
     cdef Py_ssize_t k, count = len(directions)
     cells = tuple([
-        packed_cell(directions[k % count], weights[k], single_step, threads)
+        packed_cell(directions[k % count], weights[k], unpacked, threads)
         for k in range(len(weights))
     ])
     return [cells[k * count : (k + 1) * count] for k in range(len(cells) // count)]

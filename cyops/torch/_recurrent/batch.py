@@ -94,7 +94,9 @@ class Batch:
         else:
             self.layout = layout_of(shape, lengths, options.batch_first, "lengths")
         count = len(self.layout.lengths)
-        self.is_frame = math.prod(shape[:-1]) <= count
+        # On one frame or a few rows, packing the weights costs more than it saves. The largest
+        # weights need more rows to repay it, as their packed copy leaves the cache.
+        self.is_brief = math.prod(shape[:-1]) <= max(count, 4, options.hidden_size // 100)
         axis = (count,) if is_packed or len(shape) == 3 else ()  # which one sequence's state lacks
         self.y_shape = (*shape[:-1], len(model.formulas) * model.state_sizes[0])
         self.state_shapes = [(len(model.shapes), *axis, size) for size in model.state_sizes]

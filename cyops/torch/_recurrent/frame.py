@@ -1,4 +1,4 @@
-"""A short way for inference on one frame, whose kernels may take less time than the general way.
+"""A short way for inference on a frame or a few rows, which may take less time than the checks.
 
 It keeps no tensor's memory or address. Anything unusual or wrong is left to the general way.
 """
@@ -27,7 +27,7 @@ def run_frame(
         x = borrow(x)
         batch, kernels = full_batches[x.shape, options], KERNELS[x.dtype]
         model = batch.model
-        if not batch.is_frame or len(model.formulas) > 1 or 1 + len(given) != model.first_weight:
+        if not batch.is_brief or len(model.formulas) > 1 or 1 + len(given) != model.first_weight:
             return None
         state = batch.state(given, x.dtype)
         if stack is None:

@@ -17,17 +17,17 @@ from .batch import Indices, Model, Options, h_and_c, model_of, x_and_batch
 from .standard import run_masked, run_unmasked
 
 
-def _stack(model: Model, call: Call, dtype: np.dtype, single_step: bool) -> Stack:
+def _stack(model: Model, call: Call, dtype: np.dtype, unpacked: bool) -> Stack:
     """On the weights as they are now. No later call reuses it, so it is never stale."""
     cells = borrow_cells(call.inputs[model.first_weight :], model.shapes, dtype)
-    return Stack(model.formulas, cells, single_step=single_step)
+    return Stack(model.formulas, cells, unpacked=unpacked)
 
 
 class _Recurrence(Operator):
     def forward(self, call: Call, training: bool) -> list[Array]:
         x, batch = x_and_batch(call)
         state = batch.state(call.inputs[1 : batch.model.first_weight], x.dtype)
-        stack = _stack(batch.model, call, x.dtype, batch.is_frame)
+        stack = _stack(batch.model, call, x.dtype, batch.is_brief)
         if not training:
             return [stack.forward(x, batch.layout, *h_and_c(state)), *state]
         # With room for any padding, so that its size follows from the shapes.
@@ -39,7 +39,7 @@ class _Recurrence(Operator):
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
         x, batch = x_and_batch(call)
-        model, stack = batch.model, _stack(batch.model, call, x.dtype, single_step=True)
+        model, stack = batch.model, _stack(batch.model, call, x.dtype, unpacked=True)
         grad_y = np.zeros(batch.y_shape, x.dtype) if upstream[0] is None else borrow(upstream[0])
         grad_state = batch.state(upstream[1:], x.dtype)
         grad_x, cells = stack.backward(

@@ -33,9 +33,10 @@ cdef void crf_task(void* given, Py_ssize_t task, int thread) noexcept nogil:
         group.rows = 0
         for n in range(group.count):
             group.rows += group.sequences[n].length
-        crf_forward(job, &group)
         if job.best:
-            crf_trace_back(job, &group)
+            crf_best_paths(job, &group)
+        else:
+            crf_forward(job, &job.scores, &group, False)
         for n in range(group.count):
             result = crf_result(job, group.sequences + n, group.log_z[n])
             job.results[group.sequences[n].slot] = result

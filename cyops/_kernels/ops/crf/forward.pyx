@@ -68,7 +68,7 @@ cdef inline real crf_emit(
         v = v + load_up_to(emissions + i, tags - i, 0)
         peaks = vmax(peaks, nan_as_infinity(v))
         store(logs + i, v)
-    return crf_peak(peaks)
+    return crf_peak(peaks, tags)
 
 
 cdef inline void crf_rescale(
@@ -87,11 +87,12 @@ cdef inline void crf_rescale(
             store(probabilities + i, vexp_nonpositive(v))
 
 
-cdef void crf_forward(const CrfJob* job, CrfGroup* group) noexcept nogil:
+cdef inline void crf_forward(
+    const CrfJob* job, const CrfScores* scores, CrfGroup* group, bint best
+) noexcept nogil:
     """Sets `log_z`, and `now` to the last step's marginals. For the best path, `log_z` only tells
     whether there is one.
     """
-    cdef const CrfScores* scores = &job.scores
     cdef Rows logs = group.logs, sums = group.sums, earlier_logs
     cdef real peaks[CRF_GROUP]
     cdef Py_ssize_t step
@@ -100,18 +101,18 @@ cdef void crf_forward(const CrfJob* job, CrfGroup* group) noexcept nogil:
         group.log_z[n] = 0
     for step in range(group.sequences[0].length):
         active = crf_active(group, step)
-        if step > 0 and job.best:
+        if step > 0 and best:
             for n in range(active):
                 crf_best_step(scores, row_at(sums, n), row_at(earlier_logs, n))
         elif step > 0:
             crf_sum_step(scores, group, sums, earlier_logs, active)
         for n in range(active):
             peaks[n] = crf_emit(
-                scores, job.best, row_at(logs, n), row_at(sums, n) if step > 0 else NULL,
+                scores, best, row_at(logs, n), row_at(sums, n) if step > 0 else NULL,
                 crf_row(job, job.emissions, group.sequences + n, step),
             )
         for n in range(active):
-            crf_rescale(row_at(logs, n), row_at(group.now, n), peaks[n], scores.tags, job.best)
+            crf_rescale(row_at(logs, n), row_at(group.now, n), peaks[n], scores.tags, best)
             group.log_z[n] += peaks[n]
         for n in range(crf_active(group, step + 1), active):
             group.log_z[n] += crf_softmax(
@@ -122,9 +123,10 @@ cdef void crf_forward(const CrfJob* job, CrfGroup* group) noexcept nogil:
         sums = rows_from(sums, active, 1)
 
 
-cdef void crf_trace_back(const CrfJob* job, const CrfGroup* group) noexcept nogil:
+cdef inline void crf_trace_back(
+    const CrfJob* job, const CrfScores* scores, const CrfGroup* group
+) noexcept nogil:
     """Finds each tag from the next, which costs less than noting all choices on the way forward."""
-    cdef const CrfScores* scores = &job.scores
     cdef Py_ssize_t step, first = group.rows
     cdef const real* onward
     cdef int64_t* tag
@@ -140,3 +142,15 @@ cdef void crf_trace_back(const CrfJob* job, const CrfGroup* group) noexcept nogi
                 if step + 1 < group.sequences[n].length:
                     onward = row_at(scores.incoming, tag[1])
                 tag[0] = crf_argmax(row_at(group.logs, first + n), onward, scores.tags)
+
+
+cdef void crf_best_paths(const CrfJob* job, CrfGroup* group) noexcept nogil:
+    """Told that a row fits one vector, the compiler drops the loops over vectors."""
+    cdef CrfScores scores = job.scores
+    if 0 < scores.tags <= LANES:
+        scores.forward.strip_count = 1
+        crf_forward(job, &scores, group, True)
+        crf_trace_back(job, &scores, group)
+    else:
+        crf_forward(job, &scores, group, True)
+        crf_trace_back(job, &scores, group)

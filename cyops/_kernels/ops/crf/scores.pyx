@@ -22,9 +22,9 @@ cdef inline vec nan_as_infinity(vec v) noexcept nogil:
     return if_less(v, splat(INFINITY), v, splat(INFINITY))
 
 
-cdef inline real crf_peak(vec peaks) noexcept nogil:
+cdef inline real crf_peak(vec peaks, Py_ssize_t tags) noexcept nogil:
     """The largest lane, with NaN for +inf."""
-    cdef real peak = first_lane(max_lanes(peaks))
+    cdef real peak = max_of_first(peaks, tags)
     return peak if peak < INFINITY else NAN
 
 
@@ -45,7 +45,7 @@ cdef void crf_fill_tag(const CrfScores* scores, Py_ssize_t tag, bint best) noexc
         incoming[i] = scores.transitions[i * tags + tag]
     for i from 0 <= i < tags by LANES:
         peaks = vmax(peaks, nan_as_infinity(load_up_to(incoming + i, tags - i, -INFINITY)))
-    cdef real peak = crf_peak(peaks)
+    cdef real peak = crf_peak(peaks, tags)
     if not isfinite(peak):  # the peak alone says so, and the sums stay harmless
         memset(incoming, 0, tags * sizeof(real))
     elif best:
@@ -85,7 +85,7 @@ cdef double crf_softmax(
         v = load(logs + i) + load_up_to(scores + i, tags - i, -INFINITY)
         peaks = vmax(peaks, nan_as_infinity(v))
         store(shares + i, v)
-    cdef real peak = crf_peak(peaks)
+    cdef real peak = crf_peak(peaks, tags)
     if not isfinite(peak):
         memset(shares, 0, whole_vectors(tags) * sizeof(real))
         return peak
@@ -109,5 +109,5 @@ cdef inline Py_ssize_t crf_argmax(
         v = load(logs + i) + load_up_to(scores + i, tags - i, -INFINITY)
         place = if_less(best, v, lane_numbers() + splat(i), place)
         best = vmax(best, v)
-    place = if_less(best, max_lanes(best), splat(tags), place)
-    return <Py_ssize_t>-first_lane(max_lanes(-place))
+    place = if_less(best, splat(max_of_first(best, tags)), splat(tags), place)
+    return <Py_ssize_t>-max_of_first(-place, tags)

@@ -2,6 +2,9 @@
 
 from libc.math cimport log
 
+cdef enum:
+    CTC_RUN = 4 * LANES  # classes
+
 cdef struct CtcDecodeJob:
     const real* logits   # (rows, classes)
     Py_ssize_t rows, classes
@@ -13,35 +16,69 @@ cdef inline vec ctc_rank(const real* logits, Py_ssize_t left) noexcept nogil:
     return vmin(load_up_to(logits, left, -INFINITY), splat(INFINITY))  # NaN ranks as inf
 
 
+cdef inline Py_ssize_t ctc_best_of_few(const real* x, Py_ssize_t count) noexcept nogil:
+    """Each lane notes where it first met its own largest rank."""
+    cdef vec best = ctc_rank(x, count), place = lane_numbers(), rank
+    cdef Py_ssize_t i
+    for i from LANES <= i < count by LANES:
+        rank = ctc_rank(x + i, count - i)
+        place = if_less(best, rank, lane_numbers() + splat(i), place)
+        best = vmax(best, rank)
+    place = if_less(best, splat(max_of_first(best, count)), splat(count), place)
+    return <Py_ssize_t>-max_of_first(-place, count)
+
+
+cdef inline Py_ssize_t ctc_best_run(const real* x, Py_ssize_t runs) noexcept nogil:
+    """Likewise for whole runs of classes, with one comparison for each run."""
+    cdef vec best = splat(-INFINITY), place = splat(0), rank
+    cdef Py_ssize_t run
+    cdef int i
+    for run in range(runs):
+        rank = ctc_rank(x + run * CTC_RUN, LANES)
+        for i in range(1, CTC_RUN // LANES):
+            rank = vmax(rank, ctc_rank(x + run * CTC_RUN + i * LANES, LANES))
+        place = if_less(best, rank, splat(run), place)
+        best = vmax(best, rank)
+    return <Py_ssize_t>-first_lane(max_lanes(-if_less(best, max_lanes(best), splat(runs), place)))
+
+
 cdef void ctc_best_task(void* argument, Py_ssize_t index, int thread) noexcept nogil:
     cdef const CtcDecodeJob* job = <CtcDecodeJob*>argument
     cdef Range rows = piece(job.rows, ctc_task_rows(job.classes), index)
-    cdef Py_ssize_t count = job.classes, row, i
+    cdef Py_ssize_t count = job.classes, row, best, other
+    cdef Py_ssize_t runs = (count - 1) // CTC_RUN if count > 3 * CTC_RUN else 0
     cdef const real* x
-    cdef vec peak, found  # found: minus the first lane that holds the peak
-    cdef vec lanes = lane_numbers()
     for row in range(rows.start, rows.stop):
         x = job.logits + row * count
-        peak = splat(-INFINITY)
-        for i from 0 <= i < count by LANES:
-            peak = vmax(peak, ctc_rank(x + i, count - i))
-        peak = max_lanes(peak)
-        for i from 0 <= i < count by LANES:
-            found = max_lanes(if_less(ctc_rank(x + i, count - i), peak, splat(-LANES), -lanes))
-            if first_lane(found) > -LANES:
-                job.best[row] = i - <Py_ssize_t>first_lane(found)
-                break
+        other = ctc_best_run(x, runs) * CTC_RUN if runs else 0
+        best = runs * CTC_RUN + ctc_best_of_few(x + runs * CTC_RUN, count - runs * CTC_RUN)
+        if runs:
+            other += ctc_best_of_few(x + other, CTC_RUN)
+            if first_lane(ctc_rank(x + other, 1)) >= first_lane(ctc_rank(x + best, 1)):
+                best = other
+        job.best[row] = best
 
 
-def ctc_best_classes(const real[:, ::1] logits, int64_t[::1] best, *, int threads):
-    """Writes the first class with each row's largest logit."""
+def ctc_greedy_decode(logits, offsets, Py_ssize_t blank, *, labels, lengths, int threads):
     cdef CtcDecodeJob job
-    job.logits = &logits[0, 0]
-    job.rows = logits.shape[0]
-    job.classes = logits.shape[1]
-    job.best = &best[0]
+    cdef View starts = view_of(offsets)
+    cdef const int64_t* offset = <int64_t*>starts.data
+    cdef int64_t* length = <int64_t*>view_of(lengths).data
+    cdef Rows rows = rows_of(logits)
+    job.logits, job.classes = rows.data, rows.stride
+    job.rows = offset[starts.width - 1]
+    job.best = <int64_t*>view_of(labels).data
+    cdef Py_ssize_t kept = 0, n, row, last, label
     with nogil:
-        ctc_run_rows(ctc_best_task, &job, job.rows, job.classes, threads, 8)
+        ctc_run_rows(ctc_best_task, &job, job.rows, job.classes, threads, 4)
+        for n in range(starts.width - 1):
+            length[n], last = -kept, blank
+            for row in range(offset[n], offset[n + 1]):
+                label = job.best[kept] = job.best[row]
+                kept += (label != last) & (label != blank)
+                last = label
+            length[n] += kept
+    return kept
 
 
 cdef void ctc_normaliser_task(void* argument, Py_ssize_t index, int thread) noexcept nogil:

@@ -1,8 +1,7 @@
 # The gradients of a dense layer's weights: deltas.T @ windows, and the deltas' column sums.
 #
 # A task owns some outputs and a panel of the windows' columns, and walks all the windows in chunks
-# of one size. So a sum has one order, however the tasks are cut. The gradient of x needs no kernel
-# of its own: it is a dense product of the deltas.
+# of one size. So a sum has one order, however the tasks are cut.
 
 cdef enum:
     GRADIENT_CHUNK = 256

@@ -6,3 +6,4 @@
 include "windows.pyx"
 include "forward.pyx"
 include "gradients.pyx"
+include "input_gradient.pyx"

@@ -1,7 +1,12 @@
-# The plain scan, h = a * h + b, and its gradient. A task is one sequence by a panel of channels.
+# The plain scan, h = a * h + b, and its gradient.
+#
+# A task is one sequence by a panel of channels. On narrow rows, each step would wait for the sum of
+# the last. There a task is several chains, which it keeps in registers. A chain is all of a sequence's
+# channels or, if there are three at most, one of them.
 
 cdef enum:
     SCAN_VECTORS = 256  # the most in a task, whose state lies on the stack
+    SCAN_CHAINS = 8     # in a task
     SCAN_MOVE = 12      # vector operations that cost as much as a step's loads and stores
 
 cdef enum:  # what a sweep down a sequence computes
@@ -11,7 +16,7 @@ cdef enum:  # what a sweep down a sequence computes
 
 cdef struct ScanJob:
     const Batch* batch
-    bint reverse
+    bint reverse, is_narrow
     Py_ssize_t channels, panel, panels
     Rows state, grad_state
     real* a
@@ -22,21 +27,38 @@ cdef struct ScanJob:
     real* grad_b
 
 
+cdef inline vec scan_load(const real* source, Py_ssize_t left) noexcept nogil:
+    return splat(source[0]) if left == 1 else load_up_to(source, left, 0)
+
+
+cdef inline void scan_store(real* target, Py_ssize_t left, vec v) noexcept nogil:
+    if left == 1:
+        target[0] = first_lane(v)
+    else:
+        store_up_to(target, left, v)
+
+
+cdef inline vec scan_step(
+    const ScanJob* job, int kind, vec before, Py_ssize_t at, Py_ssize_t left
+) noexcept nogil:
+    """Writes up to a vector of results, and returns what is carried to the next step."""
+    cdef vec a = scan_load(job.a + at, left), result
+    if kind == SCAN_GRAD_B:
+        result = before + scan_load(job.grad_y + at, left)
+        scan_store(job.grad_b + at, left, result)
+        return result * a
+    result = madd(a, before, scan_load(job.b + at, left))
+    if kind == SCAN_GRAD_A:
+        scan_store(job.grad_a + at, left, before * scan_load(job.grad_b + at, left))
+    else:
+        scan_store(job.y + at, left, result)
+    return result
+
+
 cdef inline void scan_vector(
     const ScanJob* job, int kind, real* carried, Py_ssize_t at, Py_ssize_t left
 ) noexcept nogil:
-    cdef vec before = load(carried), a = load_up_to(job.a + at, left, 0), result
-    if kind == SCAN_GRAD_B:
-        result = before + load_up_to(job.grad_y + at, left, 0)
-        store(carried, result * a)
-        store_up_to(job.grad_b + at, left, result)
-        return
-    result = madd(a, before, load_up_to(job.b + at, left, 0))
-    store(carried, result)
-    if kind == SCAN_GRAD_A:
-        store_up_to(job.grad_a + at, left, before * load_up_to(job.grad_b + at, left, 0))
-    else:
-        store_up_to(job.y + at, left, result)
+    store(carried, scan_step(job, kind, load(carried), at, left))
 
 
 cdef inline void scan_sweep(
@@ -62,15 +84,56 @@ cdef inline void scan_sweep(
     copy_reals(kept, carried, width)
 
 
+cdef inline void scan_chains(
+    const ScanJob* job, int kind, Py_ssize_t task, Rows states, Py_ssize_t width
+) noexcept nogil:
+    """Likewise for a task's chains, which are numbered channel by channel within each sequence."""
+    cdef bint falls = job.reverse != (kind == SCAN_GRAD_B)
+    cdef Py_ssize_t stride = (-1 if falls else 1) * job.batch.stride * job.channels
+    cdef Range own = piece(job.batch.count * job.panels, SCAN_CHAINS, task)
+    cdef Py_ssize_t step, number, channel
+    cdef Py_ssize_t[SCAN_CHAINS] starts, lengths
+    cdef real* kept[SCAN_CHAINS]
+    cdef vec carried[SCAN_CHAINS]
+    cdef const Sequence* sequence
+    cdef int i
+    for i in range(SCAN_CHAINS):
+        number = min(own.start + i, own.stop - 1)
+        sequence = job.batch.sequences + number // job.panels
+        channel = number % job.panels
+        lengths[i] = sequence.length if own.start + i < own.stop else 0
+        starts[i] = row_of(job.batch, sequence, 0, falls) * job.channels + channel
+        kept[i] = row_at(states, sequence.slot) + channel
+        carried[i] = scan_load(kept[i], width)
+    for step in range(lengths[0]):
+        for i in range(SCAN_CHAINS):
+            if step < lengths[i]:
+                carried[i] = scan_step(job, kind, carried[i], starts[i] + step * stride, width)
+    for i in range(SCAN_CHAINS):
+        if lengths[i]:
+            scan_store(kept[i], width, carried[i])
+
+
+cdef inline void scan_part(
+    const ScanJob* job, int kind, Py_ssize_t task, Rows states
+) noexcept nogil:
+    cdef Range own
+    if not job.is_narrow:
+        own = piece(job.channels, job.panel, task % job.panels)
+        scan_sweep(job, kind, job.batch.sequences + task // job.panels, own, states)
+    elif job.panel == 1:
+        scan_chains(job, kind, task, states, 1)
+    else:
+        scan_chains(job, kind, task, states, job.channels)
+
+
 cdef void scan_task(void* given, Py_ssize_t task, int _thread) noexcept nogil:
     cdef ScanJob job = (<ScanJob*>given)[0]
-    cdef const Sequence* sequence = job.batch.sequences + task // job.panels
-    cdef Range own = piece(job.channels, job.panel, task % job.panels)
     if job.grad_y == NULL:
-        scan_sweep(&job, SCAN_Y, sequence, own, job.state)
+        scan_part(&job, SCAN_Y, task, job.state)
     else:
-        scan_sweep(&job, SCAN_GRAD_B, sequence, own, job.grad_state)
-        scan_sweep(&job, SCAN_GRAD_A, sequence, own, job.state)
+        scan_part(&job, SCAN_GRAD_B, task, job.grad_state)
+        scan_part(&job, SCAN_GRAD_A, task, job.state)
 
 
 cdef ScanJob scan_job(Schedule schedule, a, b, state, bint reverse) except *:
@@ -94,9 +157,15 @@ cdef void scan_run(ScanJob* job, int sweeps, int threads) noexcept:
         ceil_div(threads * job.batch.sequences[0].length, job.batch.rows),
     )
     job.panel = ceil_div(ceil_div(job.channels, panels), LINE_REALS) * LINE_REALS
+    job.is_narrow = job.channels <= max(LANES, 3)
+    if job.is_narrow:
+        job.panel = 1 if job.channels <= 3 else LANES
     job.panels = ceil_div(job.channels, job.panel)
+    cdef Py_ssize_t tasks = job.batch.count * job.panels
+    if job.is_narrow:
+        tasks = ceil_div(tasks, SCAN_CHAINS)
     with nogil:
-        run_tasks(scan_task, job, job.batch.count * job.panels, threads)
+        run_tasks(scan_task, job, tasks, threads)
 
 
 def linear_scan(Schedule schedule, a, b, state, *, y, bint reverse, int threads):

@@ -26,12 +26,13 @@ pytestmark = pytest.mark.kernels
     ],
 )
 def test_both_passes(rng, name, inputs, units, batch, dtype):
+    lengths = [3 if units < 100 else 1] + [1] * (batch - 1)
     layer = model(name, inputs, units, np.dtype(dtype))
-    x, state = random_input(rng, layer, [1] * batch)
-    layout = layout_of(x.shape, [1] * batch)
+    x, state = random_input(rng, layer, lengths)
+    layout = layout_of(x.shape, lengths)
 
-    def both_passes(single_step):
-        stack = Stack(layer._spec.formulas(), layer._stack.weights, single_step=single_step)
+    def both_passes(unpacked):
+        stack = Stack(layer._spec.formulas(), layer._stack.weights, unpacked=unpacked)
         h, c = [*(part.copy() for part in leaves(state)), None][:2]
         y, tape = stack.forward_with_tape(x, layout, h, c)
         final = [part.copy() for part in leaves([h, c])]
