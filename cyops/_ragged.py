@@ -12,7 +12,6 @@ from ._checks import Array, any_array, flag, is_floating
 from ._lod import Indices, LoD, LoDLike, padded_layout, ragged_lod
 
 
-
 def _with_rows(name: str, value: ArrayLike) -> Array:
     array = any_array(name, value)
     if array.ndim == 0:
@@ -141,4 +140,4 @@ def unpad(padded: ArrayLike, lod: LoDLike, *, batch_first: bool = False) -> Arra
     if _suits_mask(by_sequence):
         return by_sequence[_occupied(lengths, steps)]
     parts = [by_sequence[n, :length] for n, length in enumerate(lengths.tolist())]
-    return np.concatenate(parts, out=np.empty((lengths.sum(), *padded.shape[2:]), padded.dtype))
+    return np.concatenate(parts, dtype=padded.dtype)

@@ -1,6 +1,7 @@
 """Loads the compiled kernels for the widest instruction set that the CPU has."""
 
 import os
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
@@ -37,8 +38,27 @@ if ISA not in AVAILABLE_ISAS:
         f"CYOPS_ISA must be one that this CPU has ({', '.join(AVAILABLE_ISAS)}), got {ISA!r}"
     )
 
-FLOAT32 = cast("Kernels", import_module(f".{ISA}_float32", __name__))
 # These change only the integer products of another set, whose code they have for all else.
 INTEGER_VARIANTS = {"avxvnni": "avx2", "avx512vnni": "avx512", "dotprod": "baseline"}
-FLOAT64 = cast("Kernels", import_module(f".{INTEGER_VARIANTS.get(ISA, ISA)}_float64", __name__))
+_HALF_VECTOR = 32  # bytes, of AVX-512
+_HALVED_ISA = {"avx512": "avx2", "avx512vnni": "avxvnni" if "avxvnni" in AVAILABLE_ISAS else "avx2"}
+
+
+@cache
+def _load(isa: str, itemsize: int) -> "Kernels":
+    isa = INTEGER_VARIANTS.get(isa, isa) if itemsize == 8 else isa
+    return cast("Kernels", import_module(f".{isa}_float{8 * itemsize}", __name__))
+
+
+FLOAT32, FLOAT64 = _load(ISA, 4), _load(ISA, 8)
 KERNELS: dict[np.dtype, "Kernels"] = {np.dtype(np.float32): FLOAT32, np.dtype(np.float64): FLOAT64}
+
+
+def kernels_for(dtype: np.dtype, width: int) -> "Kernels":
+    """For work along rows of `width` reals, which must not depend on the batch.
+
+    Rows that fill at most half of an AVX-512 vector are quicker in AVX2's.
+    """
+    if width * dtype.itemsize <= _HALF_VECTOR:
+        return _load(_HALVED_ISA.get(ISA, ISA), dtype.itemsize)
+    return KERNELS[dtype]

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from .._arrays import empty, zeros
 from .._checks import Array, clean, flag
-from .._kernels import FLOAT64, KERNELS
+from .._kernels import FLOAT64, KERNELS, kernels_for
 from .._lod import Indices, LoD, LoDLike
 from .._ragged import scatter_rows
 from .._threads import get_num_threads
@@ -199,7 +199,7 @@ def ctc_greedy_decode(
     logits, lod = ragged_logits(logits, lod, batch_first)
     blank = checked_blank(blank, logits.shape[1], "logits")
     labels, lengths = np.empty(len(logits), np.int64), np.empty(len(lod), np.int64)
-    count = KERNELS[logits.dtype].ctc_greedy_decode(
+    count = kernels_for(logits.dtype, logits.shape[1]).ctc_greedy_decode(
         logits, lod.offsets, blank, labels=labels, lengths=lengths, threads=get_num_threads()
     )
     return labels[:count].copy(), LoD(lengths)

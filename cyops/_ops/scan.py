@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from .._arrays import new_rows, new_state, zeros
 from .._checks import Array, clean, compute_dtype, flag, shaped
-from .._kernels import KERNELS
+from .._kernels import KERNELS, kernels_for
 from .._lod import Layout, LoDLike, layout_of
 from .._threads import get_num_threads
 
@@ -74,7 +74,7 @@ def linear_scan(
     """
     dtype = compute_dtype(a=a, b=b, state=state)
     layout, _, a, b, state = _linear_inputs(a, b, lod, state, batch_first, dtype)
-    y, kernels = new_rows(b.shape, dtype, layout.has_padding), KERNELS[dtype]
+    y, kernels = new_rows(b.shape, dtype, layout.has_padding), kernels_for(dtype, b.shape[-1])
     kernels.linear_scan(
         kernels.Schedule(layout), a, b, state, y=y, reverse=flag("reverse", reverse),
         threads=get_num_threads(),
@@ -99,7 +99,7 @@ def linear_scan_grad(
     grad_y = shaped("grad_y", grad_y, dtype, *shapes["b"])
     grad_state = new_state("grad_state", grad_state, dtype, *shapes["state"])
     grad_a, grad_b = [new_rows(b.shape, dtype, layout.has_padding) for _ in range(2)]
-    kernels = KERNELS[dtype]
+    kernels = kernels_for(dtype, b.shape[-1])
     kernels.linear_scan_grad(
         kernels.Schedule(layout), grad_y, a, b, state, grad_a=grad_a, grad_b=grad_b,
         grad_state=grad_state, reverse=flag("reverse", reverse), threads=get_num_threads(),

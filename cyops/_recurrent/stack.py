@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._arrays import empty, new_rows
 from .._checks import Array
-from .._kernels import FLOAT32, KERNELS
+from .._kernels import FLOAT32, kernels_for
 from .._lod import Indices, Layout
 from .._quantized import real_dtype
 from .._threads import get_num_threads
@@ -50,9 +50,10 @@ class Stack:
         self.weights, self._directions = weights, directions
         self.dtype = real_dtype(weights[0].weight_hh)
         self.width = len(directions) * weights[0].weight_hh.shape[1]
-        self._kernels = KERNELS[self.dtype]
+        self._units = weights[0].weight_hh.shape[0] // len(directions[0].gate_order)
+        self.kernels = kernels_for(self.dtype, self._units)
         threads = get_num_threads()
-        self.layers = self._kernels.pack_layers(directions, weights, unpacked, threads)
+        self.layers = self.kernels.pack_layers(directions, weights, unpacked, threads)
 
     def forward(
         self,
@@ -67,7 +68,7 @@ class Stack:
 
         `slots` gives each sequence's row in the states, if not its own number.
         """
-        return self._forward(x, self._kernels.Schedule(layout, slots), h, c, trace, tape=None)
+        return self._forward(x, self.kernels.Schedule(layout, slots), h, c, trace, tape=None)
 
     def forward_with_tape(
         self, x: Array, layout: Layout, h: Array, c: Array | None, *, tape: Array | None = None
@@ -76,17 +77,17 @@ class Stack:
 
         A `tape` that is given must have at least the size that `tape_widths` says.
         """
-        schedule = self._kernels.Schedule(layout)
+        schedule = self.kernels.Schedule(layout)
         tape = self._new_tape(x, schedule) if tape is None else tape
         return self._forward(x, schedule, h, c, trace=None, tape=tape), tape
 
     def elman_tape(self, inputs: list[Array], layout: Layout, h: Array, trace: Array) -> Array:
         """The tape of a finished call, from each layer's input, the initial h and the trace."""
-        schedule = self._kernels.Schedule(layout)
+        schedule = self.kernels.Schedule(layout)
         tape = self._new_tape(inputs[0], schedule)
         for place, given in zip(self._upper_inputs(inputs[0], tape), inputs[1:], strict=True):
             place[...] = given
-        self._kernels.fill_elman_tape(self.layers[0][0], schedule, h=h, trace=trace, tape=tape)
+        self.kernels.fill_elman_tape(self.layers[0][0], schedule, h=h, trace=trace, tape=tape)
         return tape
 
     def backward(
@@ -107,7 +108,7 @@ class Stack:
         `grad_h` and `grad_c` come in for the final state and leave for the initial one. The
         tape is only read, so this can run more than once.
         """
-        schedule = self._kernels.Schedule(layout)
+        schedule = self.kernels.Schedule(layout)
         inputs = [x, *self._upper_inputs(x, tape)]
         upstream: Array | None = grad_y
         grad_weights: list[CellWeights] = []
@@ -118,7 +119,7 @@ class Stack:
                 new_rows(x.shape, self.dtype, schedule.has_padding) if need_x or layer else None
                 for _ in cells
             ]
-            grad_weights[:0] = self._kernels.run_backward(
+            grad_weights[:0] = self.kernels.run_backward(
                 cells,
                 schedule,
                 tape=tape,
@@ -135,7 +136,7 @@ class Stack:
             upstream = parts[0]
             for other_direction in parts[1:]:
                 if upstream is not None and other_direction is not None:
-                    self._kernels.add_into(upstream, other_direction, threads=threads)
+                    self.kernels.add_into(upstream, other_direction, threads=threads)
         return upstream, grad_weights
 
     def _forward(
@@ -147,7 +148,7 @@ class Stack:
             outputs[:-1] = self._upper_inputs(x, tape)
         elif len(self._directions) == 2 and len(outputs) > 1:
             outputs[-2::-2] = [empty(y.shape, self.dtype)] * (len(outputs) // 2)
-        self._kernels.run_forward(
+        self.kernels.run_forward(
             self.layers,
             schedule,
             x=x,
@@ -161,9 +162,8 @@ class Stack:
         return y
 
     def _new_tape(self, x: Array, schedule: "Schedule") -> Array:
-        rows, outputs = self.weights[0].weight_hh.shape
-        units = rows // len(self._directions[0].gate_order)
-        per_step, per_row = tape_widths(self._directions, len(self.layers), units, outputs)
+        outputs = self.weights[0].weight_hh.shape[1]
+        per_step, per_row = tape_widths(self._directions, len(self.layers), self._units, outputs)
         return empty((schedule.rows * per_step + math.prod(x.shape[:-1]) * per_row,), self.dtype)
 
     def _upper_inputs(self, x: Array, tape: Array) -> list[Array]:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from cyops._kernels import FLOAT32, FLOAT64
+from cyops._kernels import FLOAT32, KERNELS, kernels_for
 
 ENTRIES = {
     name for name, value in vars(FLOAT32).items() if inspect.isroutine(value) and name[0] != "_"
@@ -21,7 +21,7 @@ def kernel_calls():
         return lambda *args, **kwargs: calls.append((name, kwargs)) or entry(*args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in (FLOAT32, FLOAT64):
+        for module in {*KERNELS.values(), *[kernels_for(dtype, 1) for dtype in KERNELS]}:
             for name in ENTRIES:
                 patch.setattr(module, name, spy(name, getattr(module, name)))
         yield calls

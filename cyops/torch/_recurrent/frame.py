@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..._arrays import empty
-from ..._kernels import KERNELS
+from ..._kernels import kernels_for
 from ..._recurrent.stack import Stack
 from ..._threads import get_num_threads
 from .._bridge.operator import is_plain_inference
@@ -25,16 +25,17 @@ def run_frame(
         return None
     try:
         x = borrow(x)
-        batch, kernels = full_batches[x.shape, options], KERNELS[x.dtype]
+        batch = full_batches[x.shape, options]
         model = batch.model
         if not batch.is_brief or len(model.formulas) > 1 or 1 + len(given) != model.first_weight:
             return None
         state = batch.state(given, x.dtype)
         if stack is None:
+            kernels = kernels_for(x.dtype, model.spec.hidden_size)
             cells = borrow_cells(weights, model.shapes, x.dtype)
             layers = kernels.pack_layers(model.formulas, cells, True, 1)
         elif x.dtype is stack.dtype:
-            layers = stack.layers
+            kernels, layers = stack.kernels, stack.layers
         else:
             return None
     except Exception:

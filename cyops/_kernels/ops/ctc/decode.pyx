@@ -46,7 +46,7 @@ cdef void ctc_best_task(void* argument, Py_ssize_t index, int thread) noexcept n
     cdef const CtcDecodeJob* job = <CtcDecodeJob*>argument
     cdef Range rows = piece(job.rows, ctc_task_rows(job.classes), index)
     cdef Py_ssize_t count = job.classes, row, best, other
-    cdef Py_ssize_t runs = (count - 1) // CTC_RUN if count > 3 * CTC_RUN else 0
+    cdef Py_ssize_t runs = (count - 1) // CTC_RUN if count > 5 * CTC_RUN else 0
     cdef const real* x
     for row in range(rows.start, rows.stop):
         x = job.logits + row * count

@@ -55,33 +55,33 @@ cdef inline vec scan_step(
     return result
 
 
-cdef inline void scan_vector(
-    const ScanJob* job, int kind, real* carried, Py_ssize_t at, Py_ssize_t left
-) noexcept nogil:
-    store(carried, scan_step(job, kind, load(carried), at, left))
-
-
 cdef inline void scan_sweep(
     const ScanJob* job, int kind, const Sequence* sequence, Range own, Rows states
 ) noexcept nogil:
-    """Updates the sequence's row of `states`."""
-    cdef Py_ssize_t width = own.stop - own.start, whole = width // LANES * LANES, step, row, i
+    """Updates the sequence's row of `states`.
+
+    The last vector ends where the panel does. Repeating some channels is quicker than a mask.
+    """
+    cdef Py_ssize_t width = own.stop - own.start, step, row, i
+    cdef Py_ssize_t whole = (width - 1) // LANES * LANES, last = max(width - LANES, 0)
     cdef bint falls = job.reverse != (kind == SCAN_GRAD_B)
     cdef vec vectors[SCAN_VECTORS]
     cdef real* carried = <real*>vectors
     cdef real* kept = row_at(states, sequence.slot) + own.start
-    load_blocks(carried, kept, Range(0, ceil_div(width, LANES)), width)
+    cdef vec tail = load_up_to(kept + last, width - last, 0)
+    copy_reals(carried, kept, whole)
     for step in range(sequence.length):
         row = row_of(job.batch, sequence, step, falls) * job.channels + own.start
-        if whole < width:
-            scan_vector(job, kind, carried + whole, row + whole, width - whole)
         if falls:  # addresses that only fall, which the hardware can foresee
+            tail = scan_step(job, kind, tail, row + last, width - last)
             for i from whole - LANES >= i >= 0 by LANES:
-                scan_vector(job, kind, carried + i, row + i, LANES)
+                store(carried + i, scan_step(job, kind, load(carried + i), row + i, LANES))
         else:
             for i from 0 <= i < whole by LANES:
-                scan_vector(job, kind, carried + i, row + i, LANES)
-    copy_reals(kept, carried, width)
+                store(carried + i, scan_step(job, kind, load(carried + i), row + i, LANES))
+            tail = scan_step(job, kind, tail, row + last, width - last)
+    copy_reals(kept, carried, whole)
+    store_up_to(kept + last, width - last, tail)
 
 
 cdef inline void scan_chains(
