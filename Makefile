@@ -2,23 +2,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
-# 64-bit indices are slow to test, and alike on every instruction set.
-REPEATED := -m kernels -k 'not 2_to_the_31'
 OTHER_BACKENDS := from importlib.util import find_spec; \
 	print(*[name for name in ("jax", "tensorflow") if find_spec(name) and find_spec("keras")])
 SOURCES := setup.py pyproject.toml $(shell find cyops -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: example test lint perf sanitize
+.PHONY: example test test-slow lint perf sanitize
 
 example: .venv/built
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/built .venv/with-test
-	$(PYTEST)
-	narrower=$$($(BIN)/python -c 'import cyops; print(*cyops._kernels.AVAILABLE_ISAS[:-1])') && \
-	for isa in $$narrower; do echo "== $$isa"; CYOPS_ISA=$$isa $(PYTEST) $(REPEATED) || exit; done
+	$(PYTEST) -m 'not slow'
+	repeats=$$($(BIN)/python tests/support/repeats.py) && for repeat in $$repeats; do \
+	echo "== $$repeat"; CYOPS_ISA=$${repeat%:*} $(PYTEST) -m "$${repeat#*:} and not slow" || exit; done
 	backends=$$($(BIN)/python -c '$(OTHER_BACKENDS)') && for backend in $$backends; do \
 	echo "== Keras on $$backend"; KERAS_BACKEND=$$backend $(PYTEST) tests/keras_models || exit; done
+
+test-slow: .venv/built .venv/with-test
+	$(PYTEST) -m slow
 
 lint: .venv/with-lint
 	$(BIN)/ruff check

@@ -21,7 +21,6 @@ from perf.worker import ContenderError, Worker
 
 NARROWER = {"avx2": "baseline", "avx512": "avx2", **INTEGER_VARIANTS}
 PEER = "peer"
-SLICE_SECONDS = 0.003
 ROUNDS = 5
 SUSPECT = 0.93  # a lower ratio gets four times the rounds, as it may be noise
 SHORTEST_SECONDS = 20e-6  # a shorter call is not set against its peer, as its time is Python's
@@ -59,7 +58,7 @@ def ratios(case: Case, lanes: dict[str, Lane]) -> Iterator[Ratio]:
         yield Ratio(lanes[other].relative_to(lanes[ours]), case, lanes[ours], lanes[other])
 
 
-def measure(case: Case, workers: dict[str, Worker], threads: int) -> list[Ratio]:
+def measure(case: Case, workers: dict[str, Worker], threads: int, seconds: float) -> list[Ratio]:
     """Check every result against the first, which is the peer's if there is one. Then time them."""
     entries, want = {}, None
     for name in (PEER, *sets_for(case)):
@@ -73,7 +72,7 @@ def measure(case: Case, workers: dict[str, Worker], threads: int) -> list[Ratio]
         if number == ROUNDS and all(ratio.value > SUSPECT for ratio in ratios(case, lanes)):
             break
         for name, lane in lanes.items():
-            lane.samples.append(workers[name].ask("time", entries[name], SLICE_SECONDS))
+            lane.samples.append(workers[name].ask("time", entries[name], seconds))
             lane.rounds.append(number)
     return [*ratios(case, lanes)]
 
@@ -102,6 +101,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("-c", "--calls", nargs="+", default=["*"], metavar="NAME", help="names or patterns")
     add("-n", "--shapes", type=int, default=6, help="for each call (default: 6)")
     add("-t", "--threads", type=int, default=1, help="default: 1")
+    add("-s", "--seconds", type=float, default=0.003, help="in a slice (default: 0.003)")
     add("-m", "--most", type=int, default=20, help="rows in a table (default: 20)")
     return parser
 
@@ -110,8 +110,8 @@ def main() -> int:
     parser = make_parser()
     options = parser.parse_args()
     names = [name for name in FAMILIES if any(fnmatch(name, p) for p in options.calls)]
-    if not names or min(options.shapes, options.threads, options.most) < 1:
-        parser.error(f"counts must be at least 1, and calls among: {' '.join(FAMILIES)}")
+    if not names or min(options.shapes, options.threads, options.most, options.seconds) <= 0:
+        parser.error(f"numbers must be positive, and calls among: {' '.join(FAMILIES)}")
     found: list[Ratio] = []
     failures = 0
     with ExitStack() as stack:
@@ -127,7 +127,7 @@ def main() -> int:
             print(f"[{number}/{len(names)}] {name}", file=sys.stderr)
             for case in drawn(name, options.seed, options.shapes):
                 try:
-                    found += measure(case, workers, options.threads)
+                    found += measure(case, workers, options.threads, options.seconds)
                 except ContenderError as error:
                     print(f"{name}, {case.dtype}, {sizes(case)}: {error}", file=sys.stderr)
                     failures += 1

@@ -11,7 +11,7 @@ from support.models import every_model, model, random_input
 
 import cyops
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.integers]
 
 # The first file of version 2. Users hold such files, so it and its pickle are never written again.
 STORED = SAVED / "lstm_int8.npz"

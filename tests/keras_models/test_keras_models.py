@@ -196,6 +196,7 @@ def test_a_persistent_tape_round_a_graph(model):
 
 
 @pytest.mark.skipif(BACKEND != "torch", reason="PyTorch's own")
+@pytest.mark.slow
 def test_torch_compile(model):
     import torch
 

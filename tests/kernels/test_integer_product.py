@@ -8,7 +8,7 @@ from support.products import product
 from cyops._kernels import FLOAT32
 from cyops._quantized import Quantized, as_reals, checked, quantize
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.integers]
 both_dtypes = pytest.mark.parametrize("dtype", ["int8", "int16"])
 LANES = FLOAT32.padded_width(1)
 RUN = {"int8": 2048, "int16": 1024}  # terms that are summed as integers

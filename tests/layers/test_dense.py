@@ -181,6 +181,7 @@ def test_a_stream_has_the_bits_of_one_call_and_holds_no_row_back(conv, sequences
 
 
 @pytest.mark.parametrize("weight_dtype", [None, "int8", "int16"])
+@pytest.mark.integers
 def test_a_row_has_the_same_bits_whatever_the_others_hold(weight_dtype):
     linear = cyops.Linear(600, 203, activation="sigmoid", weight_dtype=weight_dtype, rng=0)
     x = noise(200, 600)
@@ -204,21 +205,42 @@ def test_linear_has_the_same_bits_on_any_threads(sizes, dtype):
 
 @pytest.mark.parametrize("weight_dtype", ["int8", "int16"])
 @pytest.mark.parametrize("sizes", [(1, 2100, 2001), (800, 301, 203), (6000, 100, 29)])
+@pytest.mark.integers
 def test_a_quantised_linear_has_the_same_bits_on_any_threads(sizes, weight_dtype):
     linear = cyops.Linear(*sizes[1:], activation="elu", weight_dtype=weight_dtype, rng=0)
     x = noise(*sizes[:2])
     assert_same_on_any_threads(lambda: linear(x))
 
 
-def test_conv1d_has_the_same_bits_on_any_threads():
-    conv = cyops.Conv1d(41, 70, 7, stride=2, padding=3, activation="relu", rng=0)
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((41, 70, 7), {"stride": 2, "padding": 3}),
+        ((1, 64, 801), {"stride": 10, "padding": 400}),  # raw audio, and windows of several passes
+        ((90, 70, 6), {"stride": 3, "padding": (40, 9), "dilation": 4}),
+    ],
+)
+def test_conv1d_has_the_same_bits_on_any_threads(sizes, options):
+    conv = cyops.Conv1d(*sizes, **options, activation="relu", rng=0)
     lengths = [500, 0, 1, 77, 0, 0, 900, *[3] * 100]
     x = input_for(conv, lengths)
     y, _, backward = conv.vjp(x, lengths)
     assert_same_on_any_threads(lambda: conv(x, lengths)[0])
     assert_same_on_any_threads(lambda: backward(y))
+    alone, _, backward_alone = conv.vjp(x[578:1478])
+    assert_same_bits(backward_alone(alone).x, backward(y).x[578:1478])
 
 
+@pytest.mark.parametrize(("sizes", "stride"), [((1, 9, 801), 10), ((100, 5, 5), 1)])
+def test_a_long_window_agrees_with_pytorch(sizes, stride):
+    conv, lengths = cyops.Conv1d(*sizes, stride=stride, padding=7, rng=0), [2000, 3, 900]
+    x = input_for(conv, lengths)
+    y, _, backward = conv.vjp(x, lengths)
+    _, *want = torch_passes(conv, x, lengths, y)
+    assert_all_close([y, backward(y)], want)
+
+
+@pytest.mark.integers
 @pytest.mark.parametrize(("dtype", "bound"), [("int8", 0.03), (np.int16, 2e-4)])
 def test_a_quantised_linear_is_near_the_float_one(dtype, bound):
     linear = cyops.Linear(333, 77, activation="tanh", dtype=np.float64, rng=0)

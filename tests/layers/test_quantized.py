@@ -15,8 +15,9 @@ from support.models import (
 )
 
 import cyops
+from cyops._kernels import AVAILABLE_ISAS, INTEGER_VARIANTS
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.integers]
 both_dtypes = pytest.mark.parametrize("dtype", ["int8", "int16"])
 every_kind = pytest.mark.parametrize("kind", [cyops.LSTM, cyops.GRU, cyops.RNN])
 every_wiring = pytest.mark.parametrize(
@@ -344,3 +345,17 @@ def test_no_float_copy_stays_in_memory():
         print(small / size(lambda: cyops.LSTM(256, 256)))"""
     # glibc then gives large temporaries back, and leaves no holes between the layers.
     assert 0.2 < float(run_python(code, MALLOC_MMAP_THRESHOLD_="65536").stdout) < 0.29
+
+
+@pytest.mark.parametrize("variant", sorted({*INTEGER_VARIANTS} & {*AVAILABLE_ISAS}))
+def test_faster_integer_instructions_change_no_bit(variant):
+    code = """
+        import hashlib, numpy as np, cyops
+        x, digest = np.random.default_rng(0).normal(size=(90, 150)), hashlib.sha256()
+        for dtype in ("int8", "int16"):
+            for layer in (cyops.LSTM(150, 70, 2, rng=0), cyops.GRU(150, 5, rng=0)):
+                digest.update(layer.quantize(dtype, input_dtype=dtype)(x, [50, 33, 7])[0])
+        print(digest.hexdigest())
+    """
+    got, want = [run_python(code, CYOPS_ISA=isa) for isa in (variant, INTEGER_VARIANTS[variant])]
+    assert got.stdout == want.stdout

@@ -259,6 +259,16 @@ def test_greedy_decode(lod, classes, blank, dtype, layout):
     assert [own.tolist() for own in unpack(labels, label_lod)] == want
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("classes", [161, 320, 321, 384, 385, 901])
+@pytest.mark.parametrize("peak", [1, inf, nan])
+def test_greedy_decode_finds_the_first_peak_among_many_classes(rng, classes, dtype, peak):
+    logits, first = np.full((classes, classes), -inf, dtype), np.arange(classes)
+    logits[first, first] = logits[first, rng.integers(first, classes)] = peak
+    logits[::2, -1] = peak
+    assert ctc_greedy_decode(logits)[0].tolist() == [*range(1, classes)]
+
+
 def test_greedy_decode_edges():
     labels, label_lod = ctc_greedy_decode(2 * np.eye(3)[[1, 1, 0, 1, 1, 2]], [4, 0, 2])
     assert (labels.tolist(), label_lod) == ([1, 1, 1, 2], LoD([2, 0, 2]))

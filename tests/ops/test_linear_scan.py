@@ -105,3 +105,15 @@ def test_same_bits_on_any_threads(lengths):
 def test_bad_shapes(a, b, message):
     with pytest.raises(ValueError, match=message):
         linear_scan(a, b)
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_narrow_rows_have_the_bits_of_wide_ones_on_any_threads(dtype, reverse):
+    lengths = [0, *range(1, 30), 9000, 4000] * 2
+    case = random_case(lengths, 40, dtype)
+    want = both_passes(lengths, *case, reverse=reverse)
+    for channels in range(1, 19):
+        got = both_passes(lengths, *[part[:, :channels] for part in case], reverse=reverse)
+        assert_same_bits(got, [part[:, :channels] for part in want])
+    assert_same_on_any_threads(lambda: both_passes(lengths, *[part[:, :3] for part in case]))

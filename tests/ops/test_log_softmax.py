@@ -163,6 +163,7 @@ def test_long_slices_stay_accurate(shape):
     os.name == "posix" and os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 15e9,
     reason="writes to 4.3 GB",
 )
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements():
     x = np.zeros((2**22 + 1, 512), np.uint16)
     x[-1] = to_bfloat16(np.arange(512) % 7)

@@ -90,6 +90,17 @@ def test_round_trips(lengths, row_shape, dtype, batch_first, held):
     )
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("dtype", ["f4", ">i2", "U3", "O"])
+def test_long_sequences_round_trip(dtype, batch_first):
+    x, lengths = np.arange(140).reshape(70, 2).astype(dtype), [40, 0, 30]
+    padded = cyops.pad(x, lengths, batch_first=batch_first)
+    last = padded[2] if batch_first else padded[:, 2]
+    assert last.tolist() == [*x[40:].tolist(), *np.zeros((10, 2), int).astype(dtype).tolist()]
+    back = cyops.unpad(padded, lengths, batch_first=batch_first)
+    assert (back.dtype, back.tolist()) == (x.dtype, x.tolist())
+
+
 def test_an_empty_list_is_an_empty_sequence():
     x, lod = cyops.pack([[], np.ones((2, 3), np.float32)])
     assert (x.shape, x.dtype, lod) == ((2, 3), np.float32, LoD([0, 2]))

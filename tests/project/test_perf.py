@@ -13,6 +13,7 @@ from perf.contenders import CONTENDERS, PEAK_FLOPS_PER_THREAD, plain_numpy
 from perf.race import Lane, Row, check, race, started
 from perf.report import report
 from perf.results import Run
+from perf.sweep.shapes import FAMILIES, drawn
 from perf.worker import ROOT, ContenderError
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the race suspends its processes")
@@ -35,7 +36,14 @@ def shrunk(case):
     return replace(case, name="", **sizes[type(case)]) if type(case) in sizes else case
 
 
-@pytest.mark.parametrize("contender", [name for name in CONTENDERS if name != "numpy"])
+@pytest.mark.parametrize(
+    "contender",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "jax"))
+        for name in CONTENDERS
+        if name != "numpy"
+    ],
+)
 def test_every_kind_of_case_agrees_with_the_reference(contender):
     if not CONTENDERS[contender].installed():
         pytest.skip(f"{contender} is not installed")
@@ -98,3 +106,18 @@ def test_a_saved_run_gives_the_same_report(tmp_path):
     printed = perf("-g", "step", "-w", "cyops", "numpy", "-s", "0.001", "--json", path)
     assert "| frame " in printed
     assert perf("--load", path) == printed
+
+
+def test_a_seed_gives_the_sweeps_shapes():
+    for name in FAMILIES:
+        first, again, other = [[*drawn(name, seed, 3)] for seed in (0, 0, 1)]
+        assert first == again != other
+
+
+@pytest.mark.slow
+def test_the_sweep_checks_every_call_against_its_peer():
+    for package in ("torch", "torchcrf", "hmmlearn", "mambapy", "keras"):
+        pytest.importorskip(package)
+    command = [sys.executable, "-m", "perf.sweep", "--shapes", "1", "--seconds", "1e-5"]
+    printed = subprocess.check_output(command, cwd=ROOT, encoding="utf-8")
+    assert "Against the peer" in printed

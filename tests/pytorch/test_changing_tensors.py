@@ -137,6 +137,7 @@ def test_a_call_holds_the_weights_that_it_reads(monkeypatch, lengths, training):
     assert all(storage.expired() for storage in storages)
 
 
+@pytest.mark.slow
 def test_another_thread_may_replace_the_weights():
     run_python("""
         import threading, torch, cyops.torch

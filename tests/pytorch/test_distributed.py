@@ -45,6 +45,7 @@ def train(processes, steps, path):
     return torch.load(path)
 
 
+@pytest.mark.slow
 def test_two_processes_train_the_model_that_one_trains(tmp_path):
     alone, together = (train(processes, 5, tmp_path / f"{processes}.pt") for processes in (1, 2))
     torch.testing.assert_close(together, alone, rtol=0, atol=1e-6)

@@ -209,6 +209,7 @@ def test_a_write_takes_effect(write, mode):
     assert_is_of_its_weights(module)
 
 
+@pytest.mark.slow
 def test_a_collective_counts_as_a_write(tmp_path):
     run_python(
         f"""

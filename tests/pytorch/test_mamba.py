@@ -235,6 +235,7 @@ def test_a_subclasss_step_serves_inference_params_as_in_mamba_ssm():
     assert module(x, new_cache()).any() and not module(x, new_cache(1)).any()
 
 
+@pytest.mark.slow
 def test_other_libraries_calls_are_told_what_to_do():
     transformers, peer = map(pytest.importorskip, ["transformers", "mambapy.mamba"])
     x = torch.ones(2, 3, 20)

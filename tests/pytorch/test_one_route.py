@@ -68,6 +68,7 @@ def test_inputs_that_no_route_takes(x):
 
 
 @pytest.mark.skipif(not host.OPENMP, reason="built without OpenMP")
+@pytest.mark.slow
 def test_pytorchs_thread_count_holds_in_a_pools_thread():
     code = """
         from concurrent.futures import ThreadPoolExecutor

@@ -220,6 +220,7 @@ def test_another_device_or_half_precision_goes_to_pytorch(name, to):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_frame_runs_on_a_small_stack():
     run_python("""
         import os, threading, torch, cyops.torch
@@ -252,6 +253,7 @@ def test_what_the_modules_cannot_run():
 
 
 @pytest.mark.parametrize("first", ["cyops", "torch"])
+@pytest.mark.slow
 def test_either_import_order(first):
     """Both bring an OpenMP runtime."""
     script = f"""

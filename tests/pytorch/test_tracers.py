@@ -108,6 +108,7 @@ def test_inference_reaches_the_kernels(monkeypatch, mode):
     assert calls == [1]
 
 
+@pytest.mark.slow
 def test_the_kernels_run_even_if_cyops_was_imported_in_a_mode():
     run_python("""
         import torch, torch.utils.flop_counter
@@ -121,6 +122,7 @@ def test_the_kernels_run_even_if_cyops_was_imported_in_a_mode():
     """)
 
 
+@pytest.mark.slow
 def test_the_kernels_run_whichever_dispatch_keys_are_the_default():
     run_python("""
         import torch
@@ -323,6 +325,7 @@ def test_sizes_may_be_numpy_integers(compiled):
     assert_same_bits(compiled(lstm, fullgraph=False)(x), lstm(x))
 
 
+@pytest.mark.slow
 def test_the_import_works_after_the_main_thread_has_ended():
     printed = run_python("""
         import threading, torch._dynamo

@@ -41,6 +41,7 @@ def test_calls_and_refusals_keep_no_objects(name):
         ("growth_over_pytorch_steps", 8),
     ],
 )
+@pytest.mark.slow
 def test_resident_memory_levels_off(measure, mebibytes):
     if "pytorch" in measure:
         pytest.importorskip("torch")
@@ -114,6 +115,7 @@ def test_a_step_that_runs_out_of_memory_advances_no_layer():
 
 
 @measures_memory
+@pytest.mark.slow
 def test_chunks_that_await_a_backward_pass_hold_no_more_than_pytorchs():
     pytest.importorskip("torch")
     code = "from support import memory; print(memory.peak_of_chunked_training({!r}))"

@@ -13,9 +13,13 @@ cdef struct Scaling:
 cdef real NO_ADDEND[INTEGER_VECTORS * WORD_LANES]  # zeros
 
 
-cdef inline int widest_integer_tile(int rows) noexcept nogil:
-    """The registers hold rows x width chains, a row of B, a word of A and a product."""
-    return min(INTEGER_VECTORS, (WORD_REGISTERS - 2) // (rows + 1))
+cdef inline int widest_integer_tile(int rows, bint of_bytes) noexcept nogil:
+    """The registers hold rows x width chains, a row of B, a word of A and a product.
+
+    Narrow chains also have their sums, which get any registers beyond the first 16.
+    """
+    cdef int registers = 16 if of_bytes and NARROW_CHAINS else WORD_REGISTERS
+    return min(INTEGER_VECTORS, (registers - 2) // (rows + 1))
 
 
 cdef inline void add_word(
@@ -48,7 +52,7 @@ cdef inline void integer_tile(
     const Tile* p, const Scaling* scaling, const real* ahead, bint of_bytes, int rows, int vectors
 ) noexcept nogil:
     """The last three arguments are constants once inlined."""
-    if vectors > widest_integer_tile(rows):
+    if vectors > widest_integer_tile(rows, of_bytes):
         return
     cdef chain chains[INTEGER_ROWS * INTEGER_VECTORS]
     cdef words sums[INTEGER_ROWS * INTEGER_VECTORS]

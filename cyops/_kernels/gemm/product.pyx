@@ -20,9 +20,10 @@ cdef inline void run_tiles(const Product* p, Format format, bint backwards) noex
     cdef Py_ssize_t vectors = (p.strips.stop - p.strips.start) * LANES // lanes
     cdef Py_ssize_t bands = ceil_div(p.rows, TILE_ROWS if reals else INTEGER_ROWS)
     cdef int tallest = ceil_div(p.rows, bands)
-    cdef Py_ssize_t panels = ceil_div(
-        vectors, widest_tile(tallest) if reals else widest_integer_tile(tallest)
-    )
+    cdef int widest = widest_tile(tallest)
+    if not reals:
+        widest = widest_integer_tile(tallest, format == BYTE_FORMAT)
+    cdef Py_ssize_t panels = ceil_div(vectors, widest)
     cdef Py_ssize_t height = p.rows // bands, taller = p.rows % bands
     cdef Py_ssize_t width = vectors // panels, wider = vectors % panels
     cdef Py_ssize_t run, band, panel, column, k, ahead
