@@ -42,6 +42,6 @@ def from_bfloat16(bits: ArrayLike) -> NDArray[np.float32]:
             raise TypeError(f"bits must be uint16 or bfloat16, got dtype {array.dtype}")
         if array.min() < 0 or array.max() > 0xFFFF:
             raise ValueError(f"bits must lie in 0 to 65535, got {array.min()} to {array.max()}")
-    wide = array.astype(np.uint32)
-    wide <<= np.uint32(16)
-    return wide.view(np.float32)
+    wide = np.empty(array.shape, np.float32)
+    FLOAT32.widen_bfloat16(clean("bits", array, np.dtype(np.uint16)).reshape(-1), wide.reshape(-1))
+    return wide

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from ._arrays import empty
 from ._checks import Array, check_matrix, clean, compute_dtype
-from ._kernels import KERNELS
+from ._kernels import kernels_for
 from ._lod import layout_of
 from ._ops.row_conv import checked_past
 from ._stream import Stream
@@ -57,7 +57,7 @@ class RowConvStream(Stream):
         held = 0 if is_last else min(delay, len(rows))
         y = empty((len(rows) - held, rows.shape[1]), rows.dtype)
         layout = layout_of(rows.shape, None)
-        KERNELS[rows.dtype].row_conv(
+        kernels_for(rows.dtype, rows.shape[1]).row_conv(
             rows, layout, self._weight, y, past=self._past, held=held, threads=get_num_threads()
         )
         needed = 0 if is_last else min(context - 1, len(rows))

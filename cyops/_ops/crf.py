@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from .._arrays import new_rows
 from .._checks import Array, any_array, check_shape, clean, compute_dtype, shaped, whole_numbers
-from .._kernels import KERNELS
+from .._kernels import kernels_for
 from .._lod import Indices, Layout, LoDLike, layout_of
 from .._ragged import scatter_rows, unpad
 from .._threads import get_num_threads
@@ -59,7 +59,7 @@ class Chains(NamedTuple):
 
     def _start(self) -> tuple[Any, ...]:
         """The kernels, a zero for each sequence, and the first two arguments of every pass."""
-        kernels = KERNELS[self.emissions.dtype]
+        kernels = kernels_for(self.emissions.dtype, self.emissions.shape[-1])
         results = np.zeros(len(self.layout.lengths), self.emissions.dtype)
         return kernels, results, kernels.Schedule(self.layout), (self.emissions, *self.shared)
 

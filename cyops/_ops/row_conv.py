@@ -16,7 +16,7 @@ from .._checks import (
     flag,
     integer,
 )
-from .._kernels import KERNELS
+from .._kernels import KERNELS, kernels_for
 from .._lod import Layout, LoDLike, check_sequences, layout_of
 from .._threads import get_num_threads
 
@@ -110,7 +110,7 @@ def row_conv(
     if out is not None:
         _check_out("out", out, rows, x=x, weight=weight)
     out = _target(out, rows, layout, accumulate)
-    KERNELS[rows.dtype].row_conv(
+    kernels_for(rows.dtype, taps.shape[1]).row_conv(
         rows, layout, taps, out, add_result=accumulate, past=past, threads=get_num_threads()
     )
     return out
@@ -167,7 +167,7 @@ def row_conv_grad(
     grad_x = _target(out_x, rows, layout, accumulate)
     grad_weight = empty(taps.shape, dtype) if out_weight is None else out_weight
     add_x, add_weight = accumulate and out_x is not None, accumulate and out_weight is not None
-    KERNELS[dtype].row_conv(
+    kernels_for(dtype, taps.shape[1]).row_conv(
         signal,
         layout,
         taps,

@@ -30,7 +30,7 @@ def run_all(_=None):
         cyops.row_conv(scores, LENGTHS, scores[:9]),
         cyops.row_conv_grad(scores, scores, LENGTHS, scores[:9]),
         cyops.log_softmax(scores),
-        cyops.to_bfloat16(scores),
+        cyops.from_bfloat16(cyops.to_bfloat16(scores)),
         cyops.ctc_loss_and_grad(scores, LENGTHS, *LABELS),
         cyops.ctc_align(scores.astype(np.float64), LENGTHS, *LABELS),
         cyops.ctc_greedy_decode(scores, LENGTHS)[0],

@@ -89,7 +89,7 @@ cdef inline Rows windows_in_place(
     )
 
 
-cdef void copy_window(
+cdef inline void copy_window(
     real* target, const Windows* windows, Py_ssize_t sequence, Py_ssize_t step, Range columns
 ) noexcept nogil:
     """Some columns of a window. It may write up to a vector beyond them."""

@@ -75,3 +75,8 @@ cdef void round_to_halves(
 def round_to_bfloat16(const uint32_t[::1] floats, uint16_t[::1] out):
     with nogil:
         round_to_halves(&out[0], &floats[0], out.shape[0], AS_BFLOAT16)
+
+
+def widen_bfloat16(const uint16_t[::1] bits, float[::1] out):
+    with nogil:
+        widen_halves(&out[0], &bits[0], out.shape[0], AS_BFLOAT16)
