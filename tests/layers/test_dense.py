@@ -195,6 +195,15 @@ def test_a_row_has_the_same_bits_whatever_the_others_hold(weight_dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("inputs", [16, 37, 515])
+@pytest.mark.parametrize(("outputs", "bias"), [(1, True), (2, False), (3, True)])
+def test_few_outputs_have_the_same_bits_on_many_rows_as_on_one(inputs, outputs, bias, dtype):
+    linear = cyops.Linear(inputs, outputs, bias=bias, activation="tanh", dtype=dtype, rng=0)
+    x = noise(101, inputs)
+    assert_same_bits([linear(row) for row in x], list(linear(x)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("sizes", [(1, 1100, 1001), (100, 301, 203), (3000, 100, 29)])
 def test_linear_has_the_same_bits_on_any_threads(sizes, dtype):
     linear, x = cyops.Linear(*sizes[1:], activation="elu", dtype=dtype, rng=0), noise(*sizes[:2])

@@ -130,3 +130,35 @@ cdef Py_ssize_t multiply_in_place(const Product* p) noexcept nogil:
                 multiply_spaced_units(p, gate, unit, spacing)
         first += spacing * ROW_TILE_LANES
     return first // LANES * weights.gates
+
+
+cdef Py_ssize_t multiply_few_outputs(
+    Rows c, Rows a, const Weights* weights, Py_ssize_t rows
+) noexcept nogil:
+    """c = bias + a @ weights.T with the roles changed, so that lanes take rows of `a`.
+
+    It returns the first row that is left to do, and reads the weights' source.
+    """
+    if weights.units > FEW_ROWS or weights.depth < LANES or weights.depth_stride != 1:
+        return 0
+    cdef Rows source = Rows(<real*>weights.source, weights.output_stride)
+    cdef real sums[FEW_ROWS][ROW_TILE_LANES]
+    cdef const real* addend
+    cdef real* target
+    cdef RowTile part
+    cdef Range terms
+    cdef Py_ssize_t first, run, lane, unit, done = rows // ROW_TILE_LANES * ROW_TILE_LANES
+    for first from 0 <= first < done by ROW_TILE_LANES:
+        for run in range(run_count(&weights.packed)):
+            terms = piece(weights.depth, DEPTH_RUN, run)
+            part = RowTile(
+                &sums[0][0], columns_from(source, terms.start),
+                columns_from(rows_from(a, first, 1), terms.start), terms.stop - terms.start,
+            )
+            any_row_tile(&part, weights.units)
+            for lane in range(ROW_TILE_LANES):
+                target = row_at(c, first + lane)
+                addend = target if run else weights.bias.data
+                for unit in range(weights.units):
+                    target[unit] = sums[unit][lane] + addend[unit] if addend else sums[unit][lane]
+    return done

@@ -15,12 +15,14 @@ cdef class PackedDense:
     cdef Weights weights
     cdef Activation activation
     cdef Buffer memory
+    cdef object source  # which `multiply_few_outputs` reads
 
     def __init__(self, weight, bias, tuple activation, *, int threads):
         assert bias is None or bias.shape == weight.shape[:1]
         cdef const real* biases = rows_of(bias).data
         cdef Arena arena = Arena(0)
         self.weights = describe_weights(weight, weight.shape[0], (0,))
+        self.source = weight
         self.activation = make_activation(activation, INFINITY)
         place_weights(&self.weights, &arena, biases != NULL)
         self.memory = Buffer(arena.next)
@@ -135,7 +137,11 @@ cdef void dense_task(void* given, Py_ssize_t index, int thread) noexcept nogil:
             sums = rows_from(job.y, space.y_rows[0], 1)
         else:
             sums = columns_from(space.z, -first * LANES)
-        multiply(sums, job.weights.bias, operand, matrix, rows, strips, False)
+        row = multiply_few_outputs(sums, operand, job.weights, rows)
+        multiply(
+            rows_from(sums, row, 1), job.weights.bias, rows_from(operand, row, 1), matrix,
+            rows - row, strips, False,
+        )
         finish_pass(job, space.y_rows, sums, rows, strips)
 
 
