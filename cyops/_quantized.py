@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._checks import Array, check_shape, clean
+from ._kernels import FLOAT32
 
 INTEGER_DTYPES = ("int8", "int16")
 _FLOAT32 = np.dtype(np.float32)
@@ -27,13 +28,15 @@ _NEAR_TRIALS = (0, 1, 2, -1, -2, -3, -4, -5, -6, -7)
 _FAR_TRIALS = (3, 4, 5, -8, -9, -10)
 _FAR_HANDICAP = 100  # times their squared error
 _SCALE = "_scale"  # after a matrix's name, for its scales in a file or a pickle
+_FACTOR = "_factor"  # and for its factors, if it has any
 
 
 class Quantized(NamedTuple):
-    """The matrix `values * scales[:, None]`."""
+    """The matrix `values * scales[:, None] * factors`."""
 
     values: Array  # (outputs, depth), int8 or int16
     scales: Array  # (outputs,), float32
+    factors: Array | None = None  # (depth,), float32: the inputs take these before they are rounded
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,6 +121,14 @@ def quantize(matrix: Array, dtype: str) -> Quantized:
     return Quantized(np.rint(unit * steps[:, None]).astype(dtype), peaks / steps)
 
 
+def quantize_first(matrix: Array, dtype: str) -> Quantized:
+    """As `quantize`, for the weights of features whose sizes may differ widely."""
+    factors = FLOAT32.input_factors(matrix)
+    return quantize(matrix if factors is None else matrix / factors, dtype)._replace(
+        factors=factors
+    )
+
+
 def requantize(name: str, steps: Array, scales: Array, dtype: str) -> Quantized:
     """`steps * scales[:, None]`, for whole `steps`. Rows within the limits stay exact."""
     with np.errstate(over="ignore"):
@@ -144,7 +155,13 @@ def checked(name: str, matrix: Quantized, dtype: str | None, shape: tuple[int, .
             f"{name} must be as quantize makes it, got a row whose sums could overflow: "
             f"{load:.0f} is above {_LARGEST_LOAD[dtype]}"
         )
-    matrix = Quantized(values, scales)
+    factors = matrix.factors
+    if factors is not None:
+        factors = clean(name + _FACTOR, factors, _FLOAT32)
+        check_shape(name + _FACTOR, factors, shape[1:])
+        if not ((factors > 0) & (factors <= 1)).all():
+            raise ValueError(f"{name}{_FACTOR} must be above 0 and at most 1, got {factors}")
+    matrix = Quantized(values, scales, factors)
     with np.errstate(over="ignore"):
         check_finite(name, as_reals(matrix))
     return matrix
@@ -158,7 +175,8 @@ def real_dtype(matrix: Matrix) -> np.dtype:
 def as_reals(matrix: Matrix) -> Array:
     """A new array."""
     if isinstance(matrix, Quantized):
-        return matrix.values * matrix.scales[:, None]
+        reals = matrix.values * matrix.scales[:, None]
+        return reals if matrix.factors is None else reals * matrix.factors
     return matrix.copy()
 
 
@@ -167,7 +185,9 @@ def to_stored(weights: Mapping[str, Matrix]) -> dict[str, Array]:
     arrays = {}
     for name, matrix in weights.items():
         if isinstance(matrix, Quantized):
-            arrays[name], arrays[name + _SCALE] = matrix
+            arrays[name], arrays[name + _SCALE] = matrix.values, matrix.scales
+            if matrix.factors is not None:
+                arrays[name + _FACTOR] = matrix.factors
         else:
             arrays[name] = matrix
     return arrays
@@ -176,17 +196,33 @@ def to_stored(weights: Mapping[str, Matrix]) -> dict[str, Array]:
 def from_stored(arrays: Mapping[str, Array]) -> dict[str, Any]:
     """The inverse of `to_stored`. Its matrices are not yet `checked`."""
     return {
-        name: Quantized(array, arrays[name + _SCALE]) if name + _SCALE in arrays else array
+        name: Quantized(array, arrays[name + _SCALE], arrays.get(name + _FACTOR))
+        if name + _SCALE in arrays
+        else array
         for name, array in arrays.items()
-        if not name.endswith(_SCALE)
+        if not name.endswith((_SCALE, _FACTOR))
     }
+
+
+def has_factors(stored_names: Collection[str]) -> bool:
+    return any(name.endswith(_FACTOR) for name in stored_names)
 
 
 def stored_arrays(
-    shapes: Mapping[str, tuple[int, ...]], dtype: np.dtype, integer_dtypes: Mapping[str, str]
+    shapes: Mapping[str, tuple[int, ...]],
+    dtype: np.dtype,
+    integer_dtypes: Mapping[str, str],
+    stored_names: Collection[str],
 ) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
-    """The shapes and dtypes that `to_stored` gives for weights of these."""
+    """The shapes and dtypes that `to_stored` gives for weights of these.
+
+    `stored_names` shows which matrices have factors.
+    """
     arrays = {
         name: (shape, np.dtype(integer_dtypes.get(name, dtype))) for name, shape in shapes.items()
     }
-    return arrays | {name + _SCALE: (shapes[name][:1], _FLOAT32) for name in integer_dtypes}
+    for name in integer_dtypes:
+        arrays[name + _SCALE] = shapes[name][:1], _FLOAT32
+        if name + _FACTOR in stored_names:
+            arrays[name + _FACTOR] = shapes[name][1:], _FLOAT32
+    return arrays

@@ -8,7 +8,9 @@ import numpy as np
 
 from ._arrays import copy_of
 from ._checks import Array, check_shape, real_array
-from ._quantized import Matrix, Quantized, check_finite, checked, quantize
+from ._quantized import Matrix, Quantized, check_finite, checked, quantize, quantize_first
+
+_FIRST_MATRICES = ("weight", "weight_ih_l0", "weight_ih_l0_reverse")  # which meet a user's features
 
 
 class LayerSpec(Protocol):
@@ -86,5 +88,8 @@ def checked_copies(spec: LayerSpec, mapping: Mapping[str, Any]) -> dict[str, Mat
         array = copy_of(array, dtype)
         if is_quantised:
             check_finite(name, array)
-        copies[name] = quantize(array, integer_dtypes[name]) if name in integer_dtypes else array
+        copies[name] = array
+        if name in integer_dtypes:
+            rounder = quantize_first if name in _FIRST_MATRICES else quantize
+            copies[name] = rounder(array, integer_dtypes[name])
     return copies

@@ -1,4 +1,4 @@
-"""What quantising costs three published models: `python -m perf.accuracy`.
+"""What quantising and 16-bit training cost three published models: `python -m perf.accuracy`.
 
 perf/published.py says what to download. The error is |y - y32| / |y32| over all the outputs of the
 recurrent layer, where y32 is cyops's in float32. A peer gets its best case: each sequence alone, so
@@ -21,7 +21,7 @@ import torch
 
 import cyops
 from perf import published
-from perf.cases import WEIGHT_KINDS, reorder_gates
+from perf.cases import WEIGHT_KINDS, Arrays, noise, reorder_gates
 from perf.contenders import onnx_runtime, pytorch
 from perf.contenders.onnx_models import GATE_ORDER, Graph
 from perf.report import markdown
@@ -251,12 +251,62 @@ def table(model: Model) -> str:
     )
 
 
+def trained(layer: Layer, x: np.ndarray, lod: list[int], grad_y: np.ndarray) -> dict[str, Arrays]:
+    """The output and the gradients, by the precision. PyTorch runs each sequence alone."""
+
+    def ours(layer: Layer, precision: str | None) -> Arrays:
+        y, _, backward = layer.vjp(x, lod, precision=precision)
+        gradients = backward(grad_y)
+        return {"y": y, "x": gradients.x, **gradients.weights}
+
+    sizes = (layer.config[name] for name in ("input_size", "hidden_size", "num_layers"))
+    module = pytorch.loaded(getattr(torch.nn, type(layer).__name__)(*sizes), layer.state_dict())
+    rows = torch.from_numpy(x).requires_grad_()
+    with torch.autocast("cpu"):
+        outputs = [module(part[:, None])[0][:, 0].float() for part in rows.split(lod)]
+    (y := torch.cat(outputs)).backward(torch.from_numpy(grad_y))
+    gradients = {name: w.grad for name, w in [("x", rows), *module.named_parameters()]}
+    wide = type(layer)(**layer.config | {"dtype": "float64"})
+    wide.load_state_dict(layer.state_dict())
+    return {
+        "float64": ours(wide, None),
+        "float32": ours(layer, None),
+        "int16": ours(layer, "int16"),
+        "PyTorch under autocast": {
+            k: v.detach().numpy() for k, v in (gradients | {"y": y}).items()
+        },
+    }
+
+
+def training_errors(model: Model) -> dict[str, dict[str, float]]:
+    """Against float64, for a random gradient of the output."""
+    x, lod = cyops.pack(model.sequences)
+    grad_y = noise(0, len(x), model.layers[0].config["hidden_size"])
+    results = trained(model.layers[0], x, lod.lengths.tolist(), grad_y)
+    want, errors = results.pop("float64"), {}
+    for name, got in results.items():
+        of = {k: float(np.linalg.norm(got[k] - want[k]) / np.linalg.norm(want[k])) for k in want}
+        errors[name] = {"y": of.pop("y"), "x's gradient": of.pop("x")}
+        errors[name]["worst gradient of a weight"] = max(of.values())
+    return errors
+
+
+def training_table(model: Model) -> str:
+    return markdown(
+        [
+            {"precision": name, **{key: f"{error:.1e}" for key, error in errors.items()}}
+            for name, errors in training_errors(model).items()
+        ]
+    )
+
+
 def main() -> None:
     if not os.environ.get("CYOPS_TEST_WHEELS"):
         sys.exit(f"CYOPS_TEST_WHEELS must name a folder of wheels. {published.__doc__}")
     print(f"cyops {cyops.__version__}, {pytorch.VERSION}, {onnx_runtime.VERSION}")
     for name, make in MODELS.items():
-        print(f"\n## {name}\n\n{table(make())}", flush=True)
+        model = make()
+        print(f"\n## {name}\n\n{table(model)}\n\n{training_table(model)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,8 @@ class Recurrent(Case):
     lengths: tuple[int, ...]
     call: Literal["layer", "step", "operator"] = "layer"
     quantised: str = ""  # "int8" or "int16"; peers then race in float32, and in int8 against int8
+    # Ours may round to 16 bits. With "autocast", the peers may multiply in bfloat16 too.
+    precision: Literal["", "int16", "autocast"] = ""
 
     @property
     def ragged(self) -> bool:
@@ -118,7 +120,7 @@ class Recurrent(Case):
         return padded
 
     def flops(self) -> int:
-        if self.quantised:
+        if self.quantised or self.precision:
             return 0
         rows = sum(self.lengths)
         rows_with_state = rows if self.call == "step" else rows - len(self.lengths)
@@ -397,6 +399,7 @@ SERIES = [  # forecasting and sensor models: few inputs, few units and no paddin
 SHORT_CALLS = ("tiny", "frame")  # whose time is not in their arithmetic
 LAYER = {case.name: case for case in LAYERS}
 TRAINING = [replace(case, gradient=True) for case in LAYERS if len(case.lengths) > 1]
+ROUNDED = [case for case in TRAINING if case.hidden >= 100]
 OPERATORS: list[Case] = [
     replace(LAYER["tagger"], name="fusion_lstm", directions=1, call="operator"),
     replace(LAYER["tagger"], name="fusion_gru", cell="GRU", directions=1, call="operator"),
@@ -458,6 +461,9 @@ GROUPS: dict[str, list[Case]] = {
     },
     "step": [replace(LAYER["frame"], call="step")],
     "training": [*TRAINING],
+    "training_int16": [replace(case, precision="int16") for case in ROUNDED],
+    "autocast_training": [replace(case, precision="autocast") for case in ROUNDED],
+    "autocast_inference": [replace(case, precision="autocast", gradient=False) for case in ROUNDED],
     "series": [*SERIES],
     "series_training": [replace(case, gradient=True) for case in SERIES],
     "row_conv": [*ROW_CONV],

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._checks import Array, any_array
 from .._dense.spec import DENSE_KINDS
-from .._quantized import Matrix, from_stored, stored_arrays, to_stored
+from .._quantized import Matrix, from_stored, has_factors, stored_arrays, to_stored
 from .._recurrent.kinds import KINDS
 from .._recurrent.spec import make_spec
 from .._weights import LayerSpec, check_names, from_tensor
@@ -19,7 +19,7 @@ from .archive import Archive, check_listable, opened
 from .files import FilePath, file_name, regular_file, replacing
 from .foreign import Parts
 
-FORMAT_VERSION = 2  # the newest; a file has the oldest that can hold it
+FORMAT_VERSION = 3  # the newest; a file has the oldest that can hold it
 _DESCRIPTION_LIMIT = 2**16  # bytes in each of format_version, kind and config
 _SPECS: dict[str, Callable[..., LayerSpec]] = {
     **{kind: partial(make_spec, kind) for kind in KINDS},
@@ -35,6 +35,7 @@ class SavedLayer(NamedTuple):
 
 
 def _oldest_version(spec: LayerSpec) -> int:
+    """If its matrices have no factors, which need version 3."""
     return 2 if spec.weight_dtype or spec.kind in DENSE_KINDS else 1
 
 
@@ -72,6 +73,7 @@ def _layer_entries(layer: SavedLayer) -> dict[str, Any]:
 
 
 def _write(path: FilePath, version: int, entries: dict[str, Any]) -> None:
+    version = 3 if has_factors(entries) else version
     with replacing(file_name(path)) as file:
         np.savez(file, format_version=np.int64(version), **entries)
 
@@ -116,6 +118,8 @@ def _read_layer(
     if version < _oldest_version(spec):
         what = "quantised layer" if spec.weight_dtype else kind
         raise ValueError(f"format_version must be 2 for a {what}, got {version}")
+    if version < 3 and has_factors(names):
+        raise ValueError(f"format_version must be 3 for a layer with factors, got {version}")
     needed = spec.weight_count() * (1 if spec.weight_dtype else spec.dtype.itemsize)
     layers = config.get("num_layers", 1)
     if needed > archive.unread or layers > len(names):
@@ -123,7 +127,7 @@ def _read_layer(
             f"its config needs {needed} bytes in {layers} layers, but it has "
             f"{archive.unread} bytes in {len(names)} entries"
         )
-    arrays = stored_arrays(spec.weight_shapes(), spec.dtype, spec.integer_dtypes())
+    arrays = stored_arrays(spec.weight_shapes(), spec.dtype, spec.integer_dtypes(), names)
     check_names(arrays, set(names) - {"kind", "config"}, prefix)
     weights = {
         name: archive.exactly(prefix + name, shape, dtype.char)

@@ -39,11 +39,14 @@ class Kernels(Protocol):
     AS_FLOAT16: int
     AS_BFLOAT16: int
 
+    shorts_are_faster: bool
+
     def pack_layers(
         self,
         directions: Sequence[Formula],
         weights: Sequence[CellWeights],
         unpacked: bool,
+        rounds: bool,
         threads: int,
     ) -> list[tuple[PackedCell, ...]]: ...
     def run_forward(
@@ -279,6 +282,7 @@ class Kernels(Protocol):
 
     # For the tests and the benchmark.
     def assign(self, work: dict[str, float], thread: int, threads: int) -> dict[str, Any]: ...
+    def input_factors(self, matrix: Array) -> Array | None: ...
     def bare_product(
         self, a: Array, weight: Matrix, c: Array, *, first_strip: int, backwards: bool
     ) -> None: ...

@@ -19,6 +19,7 @@ from .._checks import (
 from .._lod import Indices, Layout, LoDLike, layout_of, single_steps
 from .._quantized import Matrix
 from .._recurrent.kinds import KINDS
+from .._recurrent.precision import gains_by_rounding, permits_rounding
 from .._recurrent.spec import Spec, make_spec, name_cells, to_cells
 from .._recurrent.stack import Stack
 from .base import BaseLayer, LayerT
@@ -136,12 +137,19 @@ class RecurrentLayer(BaseLayer):
         return self._stack.forward(x, single_steps(len(x)), h, c, None, slots)
 
     def vjp(
-        self, x: ArrayLike, lod: LoDLike = None, state: State = None, *, batch_first: bool = False
+        self,
+        x: ArrayLike,
+        lod: LoDLike = None,
+        state: State = None,
+        *,
+        batch_first: bool = False,
+        precision: DTypeLike | None = None,
     ) -> tuple[Array, State, Callable[..., LayerGradients]]:
         """As a call, and also `backward(grad_y, grad_state=None)`, which gives the gradients.
 
         `backward` holds its own copy of all that it needs, and may be called more than once. A
-        gradient given as None counts as zero.
+        gradient given as None counts as zero. With `precision="int16"`, a call that is large enough
+        to gain rounds the factors of its products to 16 bits, in both passes.
         """
         self._check_trainable()
         stack = self._stack
@@ -149,6 +157,8 @@ class RecurrentLayer(BaseLayer):
         batch = len(layout.lengths)
         h, c = self._copy_state("state", state, batch)
         x = copy_of(x, x.dtype)
+        if permits_rounding(precision) and gains_by_rounding(self._spec.hidden_size, layout):
+            stack = Stack(self._formulas, stack.weights, rounds=True)
         y, tape = stack.forward_with_tape(x, layout, h, c)
         shape = y.shape
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .._arrays import empty, new_rows
 from .._checks import Array
 from .._kernels import FLOAT32, kernels_for
@@ -41,19 +43,23 @@ class Stack:
         weights: Sequence[CellWeights],
         *,
         unpacked: bool = False,
+        rounds: bool = False,
     ) -> None:
         """`weights` runs layer by layer, then by direction, and must not change afterwards.
 
         With `unpacked`, each product packs float weights as it goes. That has the same bits, and
         is quicker if the stack runs over only a few steps, or only backwards.
+
+        With `rounds`, float32 weights and all that they multiply are rounded to 16 bits, in both
+        passes. If it is also `unpacked`, it must run only backwards.
         """
         self.weights, self._directions = weights, directions
         self.dtype = real_dtype(weights[0].weight_hh)
         self.width = len(directions) * weights[0].weight_hh.shape[1]
         self._units = weights[0].weight_hh.shape[0] // len(directions[0].gate_order)
         self.kernels = kernels_for(self.dtype, self._units)
-        threads = get_num_threads()
-        self.layers = self.kernels.pack_layers(directions, weights, unpacked, threads)
+        threads, rounds = get_num_threads(), rounds and self.dtype == np.float32
+        self.layers = self.kernels.pack_layers(directions, weights, unpacked, rounds, threads)
 
     def forward(
         self,

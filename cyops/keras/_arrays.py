@@ -14,6 +14,7 @@ from .._checks import Array, clean, shaped
 from .._lod import layout_of
 from .._ragged import rows_of_mask
 from .._recurrent.kinds import CellWeights, Formula
+from .._recurrent.precision import gains_by_rounding
 from .._recurrent.stack import Stack, tape_widths
 
 
@@ -59,6 +60,7 @@ class Loop(NamedTuple):
     return_sequences: bool
     # What a masked step shows: zeros, or the last output, before which come zeros or the state.
     masked_output: Literal["zeros", "last", "state"]
+    may_round: bool
 
     def result_shapes(self, batch: Any, steps: Any) -> list[tuple[Any, ...]]:
         parts = 2 if self.formula.cell == "lstm" else 1
@@ -70,7 +72,8 @@ class Loop(NamedTuple):
 
     def forward(self, results: Sequence[Array], tape: Array | None, inputs: Sequence[Any]) -> None:
         x, mask, *rest = inputs
-        steps, stack = _Steps(mask, x.shape, self.go_backwards), self._stack(x, rest, False)
+        steps = _Steps(mask, x.shape, self.go_backwards)
+        stack = self._stack(x, steps, rest, unpacked=False)
         state = self._state("initial_state", results, rest[4:])
         if tape is None:
             y = stack.forward(steps.gather(x), steps.layout, *state)
@@ -95,7 +98,8 @@ class Loop(NamedTuple):
     ) -> None:
         """`gradients` are those of all inputs but the mask. The state's values are not read."""
         x, mask, *rest = inputs
-        steps, stack = _Steps(mask, x.shape, self.go_backwards), self._stack(x, rest, True)
+        steps = _Steps(mask, x.shape, self.go_backwards)
+        stack = self._stack(x, steps, rest, unpacked=True)
         rows = len(steps.rows)
         if tape.dtype != x.dtype or tape.size < self.tape_size(rows):
             raise RuntimeError("the tape must be that of the forward pass, but it has changed")
@@ -134,7 +138,7 @@ class Loop(NamedTuple):
             order = firsts.argsort()  # the steps that repeat one row lie together
             grad_shown[shown[order]] += np.add.reduceat(grad_y[~is_on], firsts[order])
 
-    def _stack(self, x: Array, weights: Sequence[Any], unpacked: bool) -> Stack:
+    def _stack(self, x: Array, steps: _Steps, weights: Sequence[Any], unpacked: bool) -> Stack:
         width = len(self.formula.gate_order) * self.units
         shapes = [(x.shape[2], width), (self.units, width), (width,), (width,)]
         names = ("kernel", "recurrent_kernel", "bias", "bias")
@@ -142,7 +146,8 @@ class Loop(NamedTuple):
             shaped(name, weight, x.dtype, shape).T
             for name, weight, shape in zip(names, weights, shapes, strict=False)
         ]
-        return Stack([self.formula], [CellWeights(*cell)], unpacked=unpacked)
+        rounds = self.may_round and gains_by_rounding(self.units, steps.layout)
+        return Stack([self.formula], [CellWeights(*cell)], unpacked=unpacked, rounds=rounds)
 
     def _state(self, name: str, targets: Sequence[Array], given: Sequence[Any]) -> tuple[Any, Any]:
         """Copies h and c into `targets`, and returns those as the stack takes them."""

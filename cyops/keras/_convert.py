@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import keras
 
 from .._checks import warn
+from .._recurrent.precision import permits_rounding
 from ._layer import BACKEND, InnerLoop, bridge, is_converted, obstacle, partial_obstacle
 from ._signals import run_whole_step
 
@@ -37,18 +38,25 @@ def _make_function(model: Any, *arguments: Any, **options: Any) -> Any:
     return partial(run_whole_step, model, step) if has_callbacks else step
 
 
-def convert(model: Model) -> Model:
+def convert(model: Model, *, precision: Any = None) -> Model:
     """Makes each LSTM, GRU and SimpleRNN of `model` run on cyops, in place, and returns it.
 
     Weights, configs and saved files stay plain Keras. One warning names each layer that is left to
     Keras's own loop, for all calls or for some, and why.
+
+    With `precision="int16"`, large calls round the factors of their products to 16 bits. "float32"
+    takes that back, and None leaves each layer as it is.
     """
+    may_round = permits_rounding(precision)
     layers, left = _layers_of(model), []
     has_accelerator = bridge is not None and bridge.has_accelerator()
     for layer in [layer for layer in layers if isinstance(layer, keras.layers.RNN)]:
         reason = "a GPU or other accelerator" if has_accelerator else obstacle(layer)
         if reason is None:
-            vars(layer)["inner_loop"] = InnerLoop(layer)
+            keeps_rounding = (
+                precision is None and is_converted(layer) and layer.inner_loop.may_round
+            )
+            vars(layer)["inner_loop"] = InnerLoop(layer, may_round or keeps_rounding)
             reason = partial_obstacle(layer, training=True, masked=True)
         if reason is not None:
             left.append(f"{layer.name} ({reason})")

@@ -1,7 +1,7 @@
 """What takes the place of a Keras layer's `inner_loop`, and which layers and calls it can serve."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from types import FrameType
 from typing import Any
@@ -93,13 +93,13 @@ def _has_usual_form(cell: Any, x: Any, state: list[Any], mask: Any) -> bool:
     return fits and (mask is None or _may_have_shape(mask, *x.shape[:2]))
 
 
-def _loop_of(layer: Any) -> Loop:
+def _loop_of(layer: Any, may_round: bool) -> Loop:
     cell = layer.cell
     options = _activation_names(cell) | {"reset_after": getattr(cell, "reset_after", True)}
     formula: Formula = keras_layout.formula(_KINDS[type(cell)], options)
     masked_output: Any = "zeros" if layer.zero_output_for_mask else bridge.MASKED_OUTPUT
     flags = bool(layer.go_backwards), bool(layer.return_sequences)
-    return Loop(formula, int(cell.units), *flags, masked_output)
+    return Loop(formula, int(cell.units), *flags, masked_output, may_round)
 
 
 def _weights(cell: Any) -> list[Any]:
@@ -125,6 +125,7 @@ class InnerLoop:
     """It is set on the layer itself, whose class, config and weights stay as they are."""
 
     layer: Any
+    may_round: bool = field(metadata={"static": True})
 
     def __call__(
         self, sequences: Any, initial_state: Any, mask: Any, training: Any = False
@@ -155,7 +156,7 @@ class InnerLoop:
         inputs = [x, ops.ones((1, 1), "bool") if mask is None else mask, *weights, *state]
         if bridge.needs_own_loop(inputs):
             return None
-        loop = _loop_of(layer)
+        loop = _loop_of(layer, self.may_round)
         results = bridge.run(loop, inputs, training)
         last = _last_output(loop, results[0], mask)
         return (

@@ -10,11 +10,12 @@ from torch.nn.utils import parametrize
 
 from .._checks import flag, warn
 from .._quantized import INTEGER_DTYPES, dtype_name
+from .._recurrent.precision import permits_rounding
 from ._bridge.private import stored_weights
 from ._bridge.tracing import Leaf
 from ._classes import ORIGINALS, OURS, class_for
 from ._recurrent.frozen import Frozen, freeze, quantized_layer, thaw
-from ._recurrent.modules import overridden_helpers
+from ._recurrent.modules import OnKernels, overridden_helpers
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -91,22 +92,34 @@ def _chosen(
     return chosen
 
 
-def convert(model: Model, *, subclasses: bool | None = None) -> Model:
+def convert(model: Model, *, subclasses: bool | None = None, precision: Any = None) -> Model:
     """Makes each `torch.nn` LSTM, GRU, RNN and CTCLoss of `model` ours, in place, and returns it.
 
     Parameters, hooks and mode stay. With `subclasses`, ours goes beneath a subclass, whose methods
     stay in front. One warning names the recurrent modules that are left alone, and why.
+
+    With `precision="int16"`, large calls round the factors of their products to 16 bits, as they do
+    under autocast. "float32" takes that back, and None leaves each module as it is.
     """
+    may_round = permits_rounding(_as_name(precision))
     modules = _chosen("convert", model, tuple(OURS), subclasses).values()
     for module, new in [(module, class_for(_own_class(module), False)) for module in modules]:
         _set_class(module, new)
+    for module in model.modules():
+        if precision is not None and isinstance(module, OnKernels):
+            vars(module)["_cyops_may_round"] = may_round
     return model
 
 
+def _as_name(dtype: Any) -> Any:
+    """Of one of PyTorch's dtypes. Anything else stays as it is."""
+    if not isinstance(dtype, torch.dtype):
+        return dtype
+    return "int8" if dtype is torch.qint8 else str(dtype).removeprefix("torch.")
+
+
 def _dtype_name(argument: str, value: Any) -> str:
-    if isinstance(value, torch.dtype):
-        value = "int8" if value is torch.qint8 else str(value).removeprefix("torch.")
-    return dtype_name(argument, value, (*INTEGER_DTYPES, "float32"))
+    return dtype_name(argument, _as_name(value), (*INTEGER_DTYPES, "float32"))
 
 
 def _float_uses(model: torch.nn.Module, frozen: set[torch.nn.Module]) -> Counter[int]:
@@ -153,6 +166,7 @@ def revert(model: Model) -> Model:
     for module in [module for module in _modules_of(model).values() if isinstance(module, ours)]:
         if isinstance(module, Frozen):
             thaw(module)
+        vars(module).pop("_cyops_may_round", None)
         _set_class(module, _original_class(module))
         if isinstance(module, ours):
             warn(f"cyops.torch.revert leaves the subclass {type(module).__name__} as it is")

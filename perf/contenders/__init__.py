@@ -9,7 +9,8 @@ from typing import Any, Literal
 from perf.cases import CRF, Arrays, Case, LinearScan, Recurrent, Scan, SelectiveScan
 
 PEAK_FLOPS_PER_THREAD = 1_000_000_000  # the work in one call of the "peak" contender
-TOLERANCES = {"int8": 0.1, "int16": 1e-3}  # enough to tell rounding from a wrong result
+# Enough to tell rounding from a wrong result.
+TOLERANCES = {"int8": 0.1, "int16": 1e-3, "int16 training": 3e-3, "bfloat16": 0.1}
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ def drop_in(case: Case) -> bool:
     return case.group.startswith("torch_")
 
 
+def under_autocast(case: Case) -> bool:
+    return isinstance(case, Recurrent) and case.precision == "autocast"
+
+
 def has_operator(case: Case) -> bool:
     """Whether the frameworks have it built in."""
     return not drop_in(case) and not isinstance(case, Scan)
@@ -64,16 +69,20 @@ def is_selective(case: Case) -> bool:
 
 
 def is_layer(case: Case) -> bool:
-    return isinstance(case, Recurrent) and case.call == "layer"
+    return isinstance(case, Recurrent) and case.call == "layer" and not under_autocast(case)
 
 
 CONTENDERS = {
-    "cyops": Contender("cyops_arrays", "ours", ("cyops",), lambda case: not drop_in(case)),
+    "cyops": Contender(
+        "cyops_arrays", "ours", ("cyops",), lambda case: not (drop_in(case) or under_autocast(case))
+    ),
     "cyops.torch": Contender(
         "cyops_torch",
         "ours",
         ("torch", "cyops.torch"),
-        lambda case: case.group == "training" or drop_in(case),
+        lambda case: (
+            case.group in ("training", "training_int16") or drop_in(case) or under_autocast(case)
+        ),
     ),
     "torch": Contender(
         "pytorch", "peer", ("torch",), lambda case: case.group != "silero" and has_operator(case)
@@ -92,7 +101,12 @@ CONTENDERS = {
     "jax": Contender(
         "jax_scan", "peer", ("jax",), lambda case: is_layer(case) or is_selective(case)
     ),
-    "onnxruntime": Contender("onnx_runtime", "peer", ("onnx", "onnxruntime"), exportable),
+    "onnxruntime": Contender(
+        "onnx_runtime",
+        "peer",
+        ("onnx", "onnxruntime"),
+        lambda case: exportable(case) and not under_autocast(case),
+    ),
     "openvino": Contender(
         "open_vino",
         "peer",

@@ -1,6 +1,7 @@
 """cyops through its public NumPy interface. Lengths are plain lists, as each batch has new ones."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import singledispatch
 from typing import Any
 
@@ -34,6 +35,9 @@ def entries(case: Case, threads: int) -> Iterator[Entry]:
     if isinstance(case, Recurrent) and case.quantised:
         yield quantised("cyops", case, case.quantised)
         yield quantised("default input_dtype", case, None)
+    elif isinstance(case, Recurrent) and case.precision:
+        yield replace(entry(case), tolerance=TOLERANCES["int16 training"])
+        yield replace(entry(replace(case, precision="")), name="in float32")
     else:
         yield entry(case)
 
@@ -73,7 +77,7 @@ def recurrent(case: Recurrent) -> Entry:
 
     def train() -> Arrays:
         layer.load_state_dict(weights)
-        y, _, backward = layer.vjp(x, lod)
+        y, _, backward = layer.vjp(x, lod, precision=case.precision or None)
         grads = backward(grad_y)
         return {"y": y, "x": grads.x, **grads.weights}
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial, singledispatch
 from typing import Any
@@ -53,6 +53,11 @@ def recurrent(case: Recurrent) -> Iterator[Entry]:
     elif not case.reset_before:
         yield module_entry("PyTorch padded", getattr(torch.nn, case.cell), case, packed=False)
         yield module_entry("PyTorch packed", getattr(torch.nn, case.cell), case, packed=True)
+    if case.precision == "autocast":
+        for form in ("padded", "packed"):
+            name, kind = f"PyTorch {form} autocast", getattr(torch.nn, case.cell)
+            entry = module_entry(name, kind, case, packed=form == "packed", autocast=True)
+            yield replace(entry, tolerance=TOLERANCES["bfloat16"])
     if case.quantised == "int8" and case.cell != "RNN":
         for form in ("padded", "packed"):
             name, kind = f"PyTorch {form} int8", getattr(torch.nn, case.cell)
@@ -73,6 +78,7 @@ def module_entry(
     *,
     packed: bool,
     convert: Callable[[Any], Any] = lambda module: module,
+    autocast: bool = False,
 ) -> Entry:
     module = module_type(case.inputs, case.hidden, case.layers, bidirectional=case.directions == 2)
     module = loaded(module, case.weights())
@@ -87,7 +93,8 @@ def module_entry(
     leaves = {"x": x, **dict(module.named_parameters())}
 
     def forward() -> torch.Tensor:
-        y = module(batch)[0]
+        with torch.autocast("cpu") if autocast else nullcontext():
+            y = module(batch)[0]
         return y.data if packed else y
 
     def backward(y: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -101,7 +108,7 @@ def module_entry(
     spoiled = case.spoiled_by_padding and not packed
 
     def read(results: dict[str, torch.Tensor]) -> Arrays:
-        arrays = {key: result.detach().numpy() for key, result in results.items()}
+        arrays = {key: result.detach().to(x.dtype).numpy() for key, result in results.items()}
         by_row: Arrays = {key: arrays[key][positions] for key in ("x", "y") if key in arrays}
         return by_row if spoiled else arrays | by_row
 

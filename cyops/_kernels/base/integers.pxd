@@ -10,6 +10,7 @@ cdef extern from "base/simd_integers.h" nogil:
         WORD_LANES
         WORD_REGISTERS
         NARROW_CHAINS
+        SHORTS_ARE_FASTER
     const real WHOLE_ROUNDER
 
     words load_words(const void* source)
@@ -23,3 +24,4 @@ cdef extern from "base/simd_integers.h" nogil:
     void store_scaled(void* c, words sums, float row_scale, const void* scales, const void* addend)
     void store_low_bytes(void* target, vec a, vec b)
     void store_low_shorts(void* target, vec a, vec b)
+    void store_short_pairs(real* target, Py_ssize_t stride, vec first, vec second)

@@ -189,6 +189,15 @@ SIMD vec vmin(vec a, vec b) { return if_less(a, b, a, b); }
 SIMD vec vmax(vec a, vec b) { return if_less(b, a, a, b); }
 #endif
 
+SIMD vec square_root(vec v) {
+#ifdef X86
+    return X86(sqrt)(v);
+#else
+    for (int i = 0; i < LANES; i++) v[i] = __builtin_sqrt(v[i]);
+    return v;
+#endif
+}
+
 /* a0 b0 a1 b1 in each quad, from its low or its high half. */
 SIMD vec zip_low(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(ZIPPED, 0)); }
 SIMD vec zip_high(vec a, vec b) { return SHUFFLE(a, b, EACH_LANE(ZIPPED, QUAD / 2)); }

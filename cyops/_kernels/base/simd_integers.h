@@ -37,6 +37,13 @@ typedef uint32_t any_word __attribute__((may_alias));
 #define VNNI_PREFIX "%{vex%} "
 #endif
 
+/* Whether one instruction multiplies more shorts than floats. NEON's take four of either. */
+#if defined(WORDS_AVX512) || defined(WORDS_AVX2) || defined(WORDS_SSE2)
+#define SHORTS_ARE_FASTER 1
+#else
+#define SHORTS_ARE_FASTER 0
+#endif
+
 SIMD words load_words(const void *from) { return *(const words *)from; }
 SIMD words splat_word(const void *from) { return (words){0} + *(const any_word *)from; }
 
@@ -185,4 +192,11 @@ SIMD void store_low_shorts(void *to, vec a, vec b) {
     ((narrow *)to)[0] = __builtin_convertvector((uvec)a, narrow);
     ((narrow *)to)[1] = __builtin_convertvector((uvec)b, narrow);
 #endif
+}
+
+/* Words of the low shorts of two vectors' lanes. Each WORD_LANES of them go `stride` reals on. */
+SIMD void store_short_pairs(real *to, ptrdiff_t stride, vec first, vec second) {
+    union { uvec all; words parts[VECTOR_BYTES / WORD_BYTES]; } pairs;
+    pairs.all = ((uvec)first & 0xffff) | ((uvec)second << 16);
+    for (int i = 0; i < VECTOR_BYTES / WORD_BYTES; i++) *(words *)(to + i * stride) = pairs.parts[i];
 }

@@ -33,6 +33,7 @@ cdef extern from "base/simd.h" nogil:
     vec madd(vec a, vec b, vec c)
     vec vmin(vec a, vec b)
     vec vmax(vec a, vec b)
+    vec square_root(vec v)
     vec zip_low(vec a, vec b)
     vec zip_high(vec a, vec b)
     vec even_quads(vec a, vec b)

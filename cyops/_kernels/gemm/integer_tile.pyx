@@ -64,6 +64,7 @@ cdef inline void integer_tile(
     hold_offsets(a_offsets, rows, p.a.stride)
     hold_offsets(b_offsets, vectors, p.b.stride)
     cdef real* a_k = p.a.data
+    cdef Py_ssize_t a_step = 1 if of_bytes else p.a_step
     cdef real* b_k = p.b.data
     cdef const real* end = b_k + p.depth * WORD_LANES
     cdef Py_ssize_t far = held_offset(ahead - b_k)
@@ -78,7 +79,7 @@ cdef inline void integer_tile(
             if rows > 3 and word % 2 == 0:
                 prefetch_to_l2(b_k + far)
             add_word(chains, of_bytes, a_k, b_k, a_offsets, b_offsets, rows, vectors)
-            step_row(&a_k, 1)
+            step_row(&a_k, a_step)
             step_row(&b_k, WORD_LANES)
         for i in range(rows * vectors if narrow else 0):
             sums[i] = sums[i] + sum_of_bytes(chains[i])

@@ -87,6 +87,11 @@ cdef inline RowScale round_to_bytes(real* target, const real* x, Py_ssize_t coun
     return RowScale(scale, <int32_t>(WHOLE_ROUNDER - zero))
 
 
+cdef inline double norm_room(Py_ssize_t count) noexcept nogil:
+    """The largest norm before rounding, which moves an element by a half or doubles it, at most."""
+    return max(LARGEST_NORM - 1 - 0.5 * sqrt(count), 0.5 * (LARGEST_NORM - 1))
+
+
 cdef inline RowScale round_to_shorts(real* target, const real* x, Py_ssize_t count) noexcept nogil:
     """As large as the limits on an element and on the norm allow. By Cauchy and Schwarz, the
     latter keeps a product with any row of weights within 32 bits.
@@ -100,15 +105,22 @@ cdef inline RowScale round_to_shorts(real* target, const real* x, Py_ssize_t cou
         squares = summarise(x, count, False, factor, &low, &high)
         if squares != squares:
             return RowScale(NAN, 0)
-    # Rounding moves an element by at most a half, and at most doubles it.
-    cdef double room = max(LARGEST_NORM - 1 - 0.5 * sqrt(count), 0.5 * (LARGEST_NORM - 1))
-    cdef real inverse = min(room * factor / sqrt(squares), LARGEST_SHORT / peak)
+    cdef real inverse = min(norm_room(count) * factor / sqrt(squares), LARGEST_SHORT / peak)
     store_rounded(target, x, count, False, inverse, WHOLE_ROUNDER)
     return RowScale(1 / inverse, 0)
 
 
 cdef void round_row(const PackedMatrix* matrix, real* target, const real* x) noexcept nogil:
     cdef RowScale scale
+    cdef Py_ssize_t k
+    if matrix.factors != NULL:  # rounding in place is safe, as it writes behind what it has read
+        for k from 0 <= k < matrix.depth by LANES:
+            store(
+                target + k,
+                load_up_to(x + k, matrix.depth - k, 0)
+                * load_up_to(matrix.factors + k, matrix.depth - k, 0),
+            )
+        x = target
     if matrix.format == BYTE_FORMAT:
         scale = round_to_bytes(target, x, matrix.depth)
     else:
@@ -118,7 +130,14 @@ cdef void round_row(const PackedMatrix* matrix, real* target, const real* x) noe
 
 cdef inline Py_ssize_t rounded_width(const PackedMatrix* matrix) noexcept nogil:
     """The room, in reals, that a row needs for `as_operand`. Its last store is of two vectors."""
-    return matrix.words + LANES + 2 if is_integer(matrix) else 0
+    if not is_integer(matrix):
+        return 0
+    return max(matrix.words, matrix.depth if matrix.factors != NULL else 0) + LANES + 2
+
+
+cdef inline bint reads_in_place(const PackedMatrix* matrix) noexcept nogil:
+    """Whether `as_operand` leaves the rows where they are."""
+    return not is_integer(matrix)
 
 
 cdef inline Rows as_operand(
@@ -130,4 +149,26 @@ cdef inline Rows as_operand(
         return rows
     for i in range(count):
         round_row(matrix, row_at(space, i), row_at(rows, i))
+    return space
+
+
+cdef inline Py_ssize_t gathered_width(const PackedMatrix* matrix) noexcept nogil:
+    """The room, in reals, that a row needs for `gather_operand`."""
+    return rounded_width(matrix) if is_integer(matrix) else matrix.depth
+
+
+cdef Rows gather_operand(
+    const PackedMatrix* matrix, Rows x, const Py_ssize_t* rows, Py_ssize_t count, Rows space
+) noexcept nogil:
+    """`as_operand` of some rows of x. Reals are copied to `space` unless they are consecutive."""
+    cdef Py_ssize_t i = 1
+    while i < count and rows[i] == rows[0] + i:
+        i += 1
+    if i == count:
+        return as_operand(matrix, rows_from(x, rows[0], 1), count, space)
+    for i in range(count):
+        if is_integer(matrix):
+            round_row(matrix, row_at(space, i), row_at(x, rows[i]))
+        else:
+            copy_reals(row_at(space, i), row_at(x, rows[i]), matrix.depth)
     return space

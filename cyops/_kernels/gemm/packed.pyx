@@ -26,6 +26,7 @@ cdef struct PackedMatrix:
     float* scales         # (columns,), for integers
     int32_t* column_sums  # (runs, columns), for bytes
     const Weights* unpacked
+    const real* factors   # (depth,): for integers, what the left side is multiplied by; may be NULL
 
 
 cdef inline bint is_integer(const PackedMatrix* matrix) noexcept nogil:
@@ -41,23 +42,30 @@ cdef inline double strip_work(const PackedMatrix* matrix) noexcept nogil:
     return 1.3 * matrix.words if is_integer(matrix) else matrix.words
 
 
+cdef inline PackedMatrix of_reals(
+    Py_ssize_t strip_count, Py_ssize_t depth, Rows strips
+) noexcept nogil:
+    return PackedMatrix(REAL_FORMAT, strip_count, depth, depth, strips, NULL, NULL, NULL, NULL)
+
+
 cdef inline PackedMatrix take_matrix(
     Arena* arena, Py_ssize_t strip_count, Py_ssize_t depth
 ) noexcept nogil:
     """An unfilled matrix of reals."""
-    cdef Rows strips = take_rows(arena, strip_count, depth * LANES)
-    return PackedMatrix(REAL_FORMAT, strip_count, depth, depth, strips, NULL, NULL, NULL)
+    return of_reals(strip_count, depth, take_rows(arena, strip_count, depth * LANES))
 
 
-cdef inline PackedMatrix take_integer_matrix(
+cdef inline PackedMatrix take_in_format(
     Arena* arena, Format format, Py_ssize_t strip_count, Py_ssize_t depth
 ) noexcept nogil:
-    cdef PackedMatrix matrix
+    """An unfilled matrix. An unpacked one needs no memory."""
+    if format == REAL_FORMAT:
+        return take_matrix(arena, strip_count, depth)
+    cdef PackedMatrix matrix = of_reals(strip_count, depth, Rows(NULL, 0))
     cdef Py_ssize_t columns = strip_count * LANES
     matrix.format = format
-    matrix.unpacked = NULL
-    matrix.strip_count = strip_count
-    matrix.depth = depth
+    if not is_integer(&matrix):
+        return matrix
     matrix.words = ceil_div(depth, 2)
     if format == BYTE_FORMAT:
         matrix.words = ceil_div(depth, 4 * CHAIN_WORDS) * CHAIN_WORDS
@@ -68,9 +76,13 @@ cdef inline PackedMatrix take_integer_matrix(
 
 
 cdef inline PackedMatrix first_rows(const PackedMatrix* matrix, Py_ssize_t depth) noexcept nogil:
-    """Of a matrix of reals; or, with a depth of zero, of any."""
-    cdef Rows strips = matrix.strips
-    return PackedMatrix(REAL_FORMAT, matrix.strip_count, depth, depth, strips, NULL, NULL, NULL)
+    """Of a matrix of reals or shorts; or, with a depth of zero, of any."""
+    cdef PackedMatrix part = of_reals(matrix.strip_count, depth, matrix.strips)
+    if depth and is_integer(matrix):
+        part = matrix[0]
+        part.depth = depth
+        part.words = ceil_div(depth, 2)
+    return part
 
 
 cdef inline void set_row(

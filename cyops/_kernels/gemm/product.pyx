@@ -42,7 +42,7 @@ cdef inline void run_tiles(const Product* p, Format format, bint backwards) noex
             part.b.data = row_at(p.b.strips, column // lanes) + k * lanes
             if not reals:
                 scaling = Scaling(
-                    p.b.words - k, p.b.scales + column,
+                    (p.b.words - k) * p.a_step, p.b.scales + column,
                     p.b.column_sums + run * p.b.strip_count * LANES + column,
                 )
             for band in range(bands):

@@ -5,6 +5,9 @@
 
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 
+cdef enum:
+    LEAST_ROUNDED_DEPTH = 64
+
 cdef struct Weights:
     # The caller's (outputs, depth) array; gate g owns `units` rows from gate_rows[g].
     const real* source  # or integers, in C order
@@ -17,6 +20,9 @@ cdef struct Weights:
     Py_ssize_t depth
     PackedMatrix packed  # for outputs = inputs @ source.T
     Rows bias            # one packed row; NULL data for none
+    Format gradient_format  # of the backward products
+    int rounders            # threads that round the source as they pack it; 0 if none does
+    Rows unrounded          # a strip of reals for each of those
 
 
 cdef Weights describe_weights(matrix, Py_ssize_t units, tuple gate_order):
@@ -34,6 +40,8 @@ cdef Weights describe_weights(matrix, Py_ssize_t units, tuple gate_order):
         weights.packed.format = BYTE_FORMAT if matrix.values.itemsize == 1 else SHORT_FORMAT
         weights.source = <real*>view_of(matrix.values).data
         weights.scales = <float*>view_of(matrix.scales).data
+        assert matrix.factors is None or view_of(matrix.factors).bytes == 4 * weights.depth
+        weights.packed.factors = rows_of(matrix.factors).data
     else:
         PyObject_GetBuffer(matrix, &source, PyBUF_STRIDES)
         assert source.itemsize == sizeof(real)
@@ -54,19 +62,31 @@ cdef inline void leave_unpacked(Weights* weights) noexcept:
         weights.packed.format = UNPACKED_FORMAT
 
 
+cdef inline void round_gradients(Weights* weights) noexcept:
+    """Makes the backward products take shorts, if they are wide enough to gain."""
+    if weights.depth >= LEAST_ROUNDED_DEPTH:
+        weights.gradient_format = SHORT_FORMAT
+
+
+cdef inline void round_weights(Weights* weights, const real* factors, int threads) noexcept:
+    """Before `place_weights`, for a source of reals. Likewise for the forward product."""
+    if weights.depth >= LEAST_ROUNDED_DEPTH:
+        weights.packed.format = SHORT_FORMAT
+        weights.packed.factors = factors
+        weights.rounders = min(threads, weights.gates * ceil_div(weights.units, LANES))
+
+
+cdef inline bint can_join(const Weights* first, const Weights* second) noexcept:
+    return first.packed.format == second.packed.format == REAL_FORMAT
+
+
 cdef void place_weights(Weights* weights, Arena* arena, bint biased) noexcept:
     cdef Py_ssize_t strip_count = weights.gates * ceil_div(weights.units, LANES)
-    if is_integer(&weights.packed):
-        weights.packed = take_integer_matrix(
-            arena, weights.packed.format, strip_count, weights.depth
-        )
-    elif weights.packed.format == UNPACKED_FORMAT:
-        weights.packed = PackedMatrix(
-            UNPACKED_FORMAT, strip_count, weights.depth, weights.depth, Rows(NULL, 0), NULL, NULL,
-            weights,
-        )
-    else:
-        weights.packed = take_matrix(arena, strip_count, weights.depth)
+    cdef const real* factors = weights.packed.factors
+    weights.packed = take_in_format(arena, weights.packed.format, strip_count, weights.depth)
+    weights.packed.factors = factors
+    weights.packed.unpacked = weights
+    weights.unrounded = take_rows(arena, weights.rounders, weights.depth * LANES)
     if biased and strip_count:
         weights.bias.data = take_rows(arena, 1, strip_count * LANES).data
 
@@ -134,18 +154,29 @@ cdef struct PackJob:
     atomic_llong infinite_strips
 
 
-cdef void pack_strip(void* given, Py_ssize_t strip, int _thread) noexcept nogil:
+cdef inline void divide_rows(real* strip, const real* factors, Py_ssize_t depth) noexcept nogil:
+    cdef Py_ssize_t k
+    for k in range(depth if factors != NULL else 0):
+        store(strip + k * LANES, load(strip + k * LANES) * splat(1 / factors[k]))
+
+
+cdef void pack_strip(void* given, Py_ssize_t strip, int thread) noexcept nogil:
     cdef PackJob* job = <PackJob*>given
     cdef const Weights* weights = job.weights
     cdef Range rows = source_rows(weights, strip)
     cdef Py_ssize_t lanes = rows.stop - rows.start
-    cdef real* packed = row_at(weights.packed.strips, strip)
-    if is_integer(&weights.packed):
+    cdef real* reals = row_at(weights.packed.strips, strip)
+    if weights.rounders:
+        reals = row_at(weights.unrounded, thread)
+    if weights.scales != NULL:
         fill_integer_strip(&weights.packed, strip, <char*>weights.source, weights.scales, rows)
-    elif weights.packed.format == REAL_FORMAT:
-        fill_from_weights(weights, packed, strip, Range(0, weights.depth))
-        if job.checks_values and not all_finite(packed, weights.depth * LANES):
+    elif weights.packed.format != UNPACKED_FORMAT:
+        fill_from_weights(weights, reals, strip, Range(0, weights.depth))
+        if job.checks_values and not all_finite(reals, weights.depth * LANES):
             atomic_fetch_add(&job.infinite_strips, 1)
+    if weights.rounders:
+        divide_rows(reals, weights.packed.factors, weights.depth)
+        round_strip(&weights.packed, strip, reals)
     cdef vec bias = splat(0)
     cdef int index
     if weights.bias.data != NULL:
@@ -165,32 +196,6 @@ cdef bint pack_weights(
     if weights.packed.format == UNPACKED_FORMAT:  # there is only the bias to pack
         checks_values = False
         threads = 1
+    threads = weights.rounders or threads
     run_tasks(pack_strip, &job, strips, useful_threads(threads, 16.0 * strips * weights.depth))
     return checks_values and atomic_load(&job.infinite_strips) == 0
-
-
-cdef inline PackedMatrix take_transposed(Arena* arena, const Weights* weights) noexcept nogil:
-    """An unfilled matrix for the backward product, packed outputs @ source."""
-    return take_matrix(arena, ceil_div(weights.depth, LANES), weights.packed.strip_count * LANES)
-
-
-cdef void pack_transposed(
-    const Weights* weights, const PackedMatrix* target, Range strips
-) noexcept nogil:
-    """Fills some strips of what `take_transposed` laid out."""
-    cdef Py_ssize_t output_strip, strip, count
-    cdef Range rows
-    cdef real* square
-    for output_strip in range(weights.packed.strip_count):
-        rows = source_rows(weights, output_strip)
-        for strip in range(strips.start, strips.stop):
-            square = row_at(target.strips, strip) + output_strip * LANES * LANES
-            fill_strip(
-                square,
-                weights.source + rows.start * weights.output_stride
-                + strip * LANES * weights.depth_stride,
-                min(<Py_ssize_t>LANES, weights.depth - strip * LANES), weights.depth_stride,
-                rows.stop - rows.start, weights.output_stride,
-            )
-            for count in range(rows.stop - rows.start, LANES):
-                store(square + count * LANES, splat(0))

@@ -112,11 +112,12 @@ cdef void backward_phase(
         if phase == HIDDEN and two_phases:
             keep_operand(self, SECOND, chunk_row, row.m)
     wait_for_group(self)
+    cdef const PackedMatrix* matrix = &self.shared.transposed[phase]
+    cdef Rows deltas = rows_from(self.shared.deltas[phase], active.first, active.stride)
     multiply(
         self.own.dh if phase == HIDDEN else self.own.dm,
         self.own.dh if phase == HIDDEN and cell.traits.carries_h else Rows(NULL, 0),
-        rows_from(self.shared.deltas[phase], active.first, active.stride),
-        &self.shared.transposed[phase], active.count,
+        as_operand(matrix, deltas, active.count, self.own.rounded), matrix, active.count,
         self.output_blocks if phase == HIDDEN else self.blocks, step & 1,
     )
 
@@ -161,7 +162,8 @@ cdef void backward_direction(Backward* self) noexcept nogil:
     for index in range(INPUT if self.io.dx.data != NULL else HIDDEN, MATRICES):
         matrix = &self.shared.transposed[index]
         pack_transposed(
-            &self.cell.weights[index], matrix, direction_share(&self.part, matrix.strip_count)
+            &self.cell.weights[index], matrix, direction_share(&self.part, matrix.strip_count),
+            self.own.rounded.data,
         )
     wait_for_direction(self)
     self.filled = 0
@@ -187,7 +189,7 @@ cdef void backward_thread(void* given, int thread, int threads) noexcept nogil:
     self.shared = direction_space(&arena, &job.directions[0], self.batch, job.barriers)
     arena.next = <uintptr_t>job.workspaces + job.direction_spaces * job.direction_size
     arena.next += thread * job.thread_size
-    self.own = thread_space(&arena, self.cell, self.batch)
+    self.own = thread_space(&arena, self.cell, self.batch, self.shared.rounded_width)
 
     cdef Py_ssize_t direction
     for direction in range(self.part.directions.start, self.part.directions.stop):
@@ -202,9 +204,9 @@ cdef void run_backward_job(BackwardJob* job, int threads) except *:
     job.direction_spaces = min(job.direction_count, threads)
     job.barriers = 1 + threads
     cdef Arena arena = Arena(0)
-    direction_space(&arena, io, job.batch, job.barriers)
+    cdef DirectionSpace shared = direction_space(&arena, io, job.batch, job.barriers)
     job.direction_size = arena.next
-    thread_space(&arena, io.cell, job.batch)
+    thread_space(&arena, io.cell, job.batch, shared.rounded_width)
     job.thread_size = arena.next - job.direction_size
     cdef Buffer workspaces = Buffer(
         job.direction_spaces * job.direction_size + threads * job.thread_size

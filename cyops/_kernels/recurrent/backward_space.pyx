@@ -21,6 +21,8 @@ cdef struct DirectionSpace:
     PackedMatrix transposed[MATRICES]  # (packed outputs, depth): the weights
     Rows deltas[MATRICES]              # (chunk, packed outputs)
     PackedMatrix operands[MATRICES]    # (chunk, depth): what the weights multiplied
+    PackedMatrix counterparts[MATRICES]  # those, as the gradients' products take them
+    Py_ssize_t rounded_width           # the most that a row of deltas needs
     Rows peephole_terms                # (chunk, 3 * units)
     Py_ssize_t* x_rows                 # (chunk,): where each lies in x
 
@@ -30,7 +32,8 @@ cdef struct ThreadSpace:
     Rows dm           # (subbatch, units): of the second phase's operand
     Rows m            # (1, units): that operand
     Rows dx           # (chunk, inputs)
-    Rows delta_strip  # (1, chunk * LANES)
+    Rows delta_strip  # (2, (chunk + 2) * LANES): as it is gathered, and as an operand
+    Rows rounded      # (chunk or more, rounded_width): deltas as an operand
 
 cdef struct Backward:
     # One thread's view of one subbatch.
@@ -62,12 +65,15 @@ cdef DirectionSpace direction_space(
     cdef int index
     cdef DirectionSpace space
     space.barriers = <Barrier*>take_bytes(arena, barriers * sizeof(Barrier))
+    space.rounded_width = 0
     for index in range(MATRICES):
         weights = &cell.weights[index]
         width = weights.packed.strip_count * LANES
         space.operands[index] = take_matrix(arena, ceil_div(weights.depth, LANES), chunk)
+        space.counterparts[index] = take_counterpart(arena, &space.operands[index], weights)
         if index != INPUT or io.dx.data != NULL:
             space.transposed[index] = take_transposed(arena, weights)
+            space.rounded_width = max(space.rounded_width, rounded_width(&space.transposed[index]))
         if index == HIDDEN and not cell.traits.keeps_product_apart:
             space.deltas[HIDDEN] = space.deltas[INPUT]
         else:
@@ -78,7 +84,9 @@ cdef DirectionSpace direction_space(
     return space
 
 
-cdef ThreadSpace thread_space(Arena* arena, const Cell* cell, const Batch* batch) noexcept nogil:
+cdef ThreadSpace thread_space(
+    Arena* arena, const Cell* cell, const Batch* batch, Py_ssize_t width
+) noexcept nogil:
     cdef Py_ssize_t subbatch = min(batch.count, <Py_ssize_t>GRADIENT_ROWS)
     cdef Py_ssize_t chunk = min(batch.rows, <Py_ssize_t>GRADIENT_ROWS)
     cdef ThreadSpace space
@@ -87,7 +95,8 @@ cdef ThreadSpace thread_space(Arena* arena, const Cell* cell, const Batch* batch
     space.dm = take_rows(arena, subbatch, cell.units)
     space.m = take_rows(arena, 1, cell.units)
     space.dx = take_rows(arena, chunk, cell.inputs)
-    space.delta_strip = take_rows(arena, 1, chunk * LANES)
+    space.delta_strip = take_rows(arena, 2, (chunk + 2) * LANES)
+    space.rounded = take_rows(arena, max(chunk, 2 * LANES) if width else 0, width)
     return space
 
 

@@ -27,7 +27,7 @@ cdef void add_weight_gradients(const Backward* self, Range matrices) noexcept no
     cdef vec column_sums
     cdef PackedMatrix operands
     cdef Product product
-    product.a = Rows(self.own.delta_strip.data, 1)
+    cdef Rows space = self.own.delta_strip
     product.a_step = LANES
     product.b = &operands
     for strip in range(strips.start, strips.stop):
@@ -37,7 +37,11 @@ cdef void add_weight_gradients(const Backward* self, Range matrices) noexcept no
         for index in range(matrices.start, matrices.stop):
             if self.io.biases[index] != NULL:
                 add_lanes(self.io.biases[index] + rows.start, product.rows, column_sums)
-            operands = first_rows(&self.shared.operands[index], self.filled)
+            operands = first_rows(&self.shared.counterparts[index], self.filled)
+            if index == matrices.start or (
+                self.cell.weights[index].gradient_format != first.gradient_format
+            ):
+                product.a = strip_as_operand(&operands, space.data, row_at(space, 1))
             product.strips = Range(0, operands.strip_count)
             product.c = rows_from(self.io.weights[index], rows.start, 1)
             product.addend = Rows(NULL, 0) if self.is_first_chunk else product.c
@@ -59,10 +63,11 @@ cdef void add_peephole_gradient(const Backward* self) noexcept nogil:
 cdef void write_input_gradient(const Backward* self) noexcept nogil:
     cdef const PackedMatrix* matrix = &self.shared.transposed[INPUT]
     cdef Range rows = direction_share(&self.part, self.filled)
-    cdef Py_ssize_t k
+    cdef Py_ssize_t k, count = rows.stop - rows.start
+    cdef Rows deltas = rows_from(self.shared.deltas[INPUT], rows.start, 1)
     multiply(
-        self.own.dx, Rows(NULL, 0), rows_from(self.shared.deltas[INPUT], rows.start, 1), matrix,
-        rows.stop - rows.start, Range(0, matrix.strip_count), False,
+        self.own.dx, Rows(NULL, 0), as_operand(matrix, deltas, count, self.own.rounded), matrix,
+        count, Range(0, matrix.strip_count), False,
     )
     for k in range(rows.start, rows.stop):
         copy_reals(
@@ -71,12 +76,24 @@ cdef void write_input_gradient(const Backward* self) noexcept nogil:
         )
 
 
+cdef void prepare_operands(const Backward* self) noexcept nogil:
+    cdef PackedMatrix matrix
+    cdef int index
+    for index in range(MATRICES):
+        matrix = first_rows(&self.shared.counterparts[index], self.filled)
+        fill_counterpart(
+            &matrix, &self.shared.operands[index], direction_share(&self.part, matrix.strip_count)
+        )
+    wait_for_direction(self)
+
+
 cdef void finish_chunk(Backward* self) noexcept nogil:
     # How many matrices have the input's deltas.
     cdef Py_ssize_t sharing = 1 if self.cell.traits.keeps_product_apart else 2
     cdef Py_ssize_t index
     wait_for_direction(self)
     if self.io.weights[INPUT].data != NULL:
+        prepare_operands(self)
         add_weight_gradients(self, Range(INPUT, sharing))
         for index in range(sharing, MATRICES):
             add_weight_gradients(self, Range(index, index + 1))

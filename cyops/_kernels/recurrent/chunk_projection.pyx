@@ -2,18 +2,6 @@
 # the recurrent product.
 
 
-cdef Rows gathered(Rows x, const Py_ssize_t* rows, Py_ssize_t count, Rows space) noexcept nogil:
-    """Those rows of a contiguous x: in place if they are consecutive, or else copied to `space`."""
-    cdef Py_ssize_t i = 1
-    while i < count and rows[i] == rows[0] + i:
-        i += 1
-    if i == count:
-        return rows_from(x, rows[0], 1)
-    for i in range(count):
-        copy_reals(row_at(space, i), row_at(x, rows[i]), x.stride)
-    return space
-
-
 cdef inline Py_ssize_t step_in_chunk(
     const Cell* cell, Py_ssize_t rows, Py_ssize_t done, Py_ssize_t active
 ) noexcept nogil:
@@ -41,12 +29,7 @@ cdef Py_ssize_t project_chunk(Forward* self, Py_ssize_t active, Py_ssize_t step)
         self.chunk_steps += 1
         active = still_active(self, active, step)
     first = step_in_chunk(self.cell, CHUNK_ROWS, 0, count)
-    cdef Rows x = self.space.rounded
-    if is_integer(&matrix):
-        for i in range(count):
-            round_row(&matrix, row_at(x, i), row_at(self.x, rows[first + i]))
-    else:
-        x = gathered(self.x, &rows[first], count, self.space.x)
+    cdef Rows x = gather_operand(&matrix, self.x, &rows[first], count, self.space.operand)
     multiply(self.space.z, weights.bias, x, &matrix, count, strips_of(weights, self.blocks), False)
     return count
 

@@ -73,7 +73,7 @@ cdef void forward_phase(
         addend = joined.bias
     elif step == 0 and phase == HIDDEN and self.starts_at_zero:
         matrix = first_rows(&matrix, 0)
-    operand = as_operand(&matrix, operand, active, self.space.rounded)
+    operand = as_operand(&matrix, operand, active, self.space.operand)
     cdef Py_ssize_t index
     cdef Range blocks
     for index in range(passes):
@@ -115,7 +115,7 @@ cdef void forward_step(
     if has_two_phases(self.cell):
         meet(self)
         if self.cell.is_projected:
-            m = as_operand(&projection, m, active, self.space.rounded)
+            m = as_operand(&projection, m, active, self.space.operand)
             multiply(new_h, second.bias, m, &projection, active, self.output_blocks, step & 1)
         else:
             forward_phase(self, SECOND, m, z, new_h, active, step)

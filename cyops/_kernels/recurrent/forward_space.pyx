@@ -25,11 +25,10 @@ cdef struct ForwardSpace:
     Barrier* barrier
     Rows h[2]  # (subbatch, outputs): a step reads one and writes the other; x may lie in front
     Rows m     # (subbatch, units): operand of the second phase
-    Rows x     # (chunk, inputs): gathered rows
     Rows z     # (chunk, gates * units): the input product
     Rows zh    # (subbatch, gates * units): the recurrent product, if it is kept apart
     Rows c     # (subbatch, units)
-    Rows rounded  # (chunk, any depth): the operand of an integer product
+    Rows operand  # (chunk, any depth): rows that are gathered or rounded for a product
     Rows panel    # (1, panel_width): a few strips of weights that are not packed
 
 cdef struct Forward:
@@ -59,16 +58,15 @@ cdef ForwardSpace forward_space(Arena* arena, const Cell* cell, const Batch* bat
     for index in range(2):
         space.h[index] = columns_from(take_rows(arena, subbatch, front + cell.outputs), front)
     space.m = take_rows(arena, subbatch, cell.units)
-    space.x = take_rows(arena, 0 if is_integer(&cell.weights[INPUT].packed) else chunk, cell.inputs)
     space.z = take_rows(arena, chunk, width)
     space.zh = take_rows(arena, subbatch, width if cell.traits.keeps_product_apart else 0)
     space.c = take_rows(arena, subbatch, cell.units)
     cdef Py_ssize_t panel = 0
-    width = 0
+    width = gathered_width(&cell.weights[INPUT].packed)
     for index in range(MATRICES):
         panel = max(panel, panel_width(&cell.weights[index].packed))
         width = max(width, rounded_width(&cell.weights[index].packed))
-    space.rounded = take_rows(arena, chunk if width else 0, width)
+    space.operand = take_rows(arena, chunk, width)
     space.panel = take_rows(arena, 1, panel)
     return space
 

@@ -9,7 +9,7 @@ cdef void set_sizes(Cell* cell, Py_ssize_t units, Py_ssize_t outputs) noexcept:
 
 
 cdef void describe_cell(Cell* cell, formula, weights) except *:
-    """Fills in all but the memory. It asserts the shapes, on which every kernel then relies."""
+    """Fills in all but formats and memory. It asserts the shapes, on which the kernels rely."""
     set_kind(cell, formula)
     cell.reverse = formula.reverse
     cell.update_keeps_state = formula.update_keeps_state
@@ -38,11 +38,29 @@ cdef void describe_cell(Cell* cell, formula, weights) except *:
         cell.weights[SECOND] = describe_weights(weights.weight_hh, cell.units, gate_order[early:])
     elif cell.is_projected:
         cell.weights[SECOND] = describe_weights(weights.weight_hr, cell.outputs, (0,))
+
+
+cdef object choose_formats(Cell* cell, weights, bint unpacked, bint rounds, int threads):
+    """Returns the input's factors, if it has any, for the caller to hold."""
+    assert REAL_BITS == 32 or not rounds
+    cdef int index
+    factors = None
+    for index in range(MATRICES if rounds else 0):
+        round_gradients(&cell.weights[index])
+    for index in range(HIDDEN, MATRICES if rounds and not unpacked else HIDDEN):
+        round_weights(&cell.weights[index], NULL, threads)
+    # Few inputs may be raw features that span many decades, and their product costs little.
+    if rounds and not unpacked and 3 * cell.inputs >= cell.outputs:
+        factors = input_factors(weights.weight_ih)
+        round_weights(&cell.weights[INPUT], rows_of(factors).data, threads)
     cell.is_joined = (
         cell.inputs <= MOST_JOINED_INPUTS and cell.units <= MOST_JOINED_UNITS
-        and not (cell.traits.keeps_product_apart or is_integer(&cell.weights[HIDDEN].packed))
-        and not is_integer(&cell.weights[INPUT].packed)
+        and not cell.traits.keeps_product_apart
+        and can_join(&cell.weights[INPUT], &cell.weights[HIDDEN])
     )
+    for index in range(MATRICES if unpacked and not cell.is_joined else 0):
+        leave_unpacked(&cell.weights[index])
+    return factors
 
 
 cdef size_t place_cell(Cell* cell, char* memory, bint biased, bint peepholes) noexcept:
@@ -85,15 +103,15 @@ cdef class PackedCell:
     cdef Cell cell
     cdef Buffer memory
     cdef object weights  # which the backward pass reads
+    cdef object factors
 
 
-cdef PackedCell packed_cell(formula, weights, bint unpacked, int threads):
+cdef PackedCell packed_cell(formula, weights, bint unpacked, bint rounds, int threads):
     cdef PackedCell packed = PackedCell.__new__(PackedCell)
     cdef Cell* cell = &packed.cell
     packed.weights = weights
     describe_cell(cell, formula, weights)
-    for index in range(MATRICES if unpacked and not cell.is_joined else 0):
-        leave_unpacked(&cell.weights[index])
+    packed.factors = choose_formats(cell, weights, unpacked, rounds, threads)
     cdef const real* input_bias = rows_of(weights.bias_ih).data
     cdef const real* hidden_bias = rows_of(weights.bias_hh).data
     cdef const real* peepholes = rows_of(weights.weight_peephole).data
@@ -104,10 +122,13 @@ cdef PackedCell packed_cell(formula, weights, bint unpacked, int threads):
     return packed
 
 
-def pack_layers(directions, weights, bint unpacked, int threads):
+shorts_are_faster = SHORTS_ARE_FASTER == 1
+
+
+def pack_layers(directions, weights, bint unpacked, bint rounds, int threads):
     cdef Py_ssize_t k, count = len(directions)
     cells = tuple([
-        packed_cell(directions[k % count], weights[k], unpacked, threads)
+        packed_cell(directions[k % count], weights[k], unpacked, rounds, threads)
         for k in range(len(weights))
     ])
     return [cells[k * count : (k + 1) * count] for k in range(len(cells) // count)]

@@ -12,6 +12,7 @@ from ..._checks import Array, whole_numbers
 from ..._kernels import host
 from ..._lod import Layout, ShapeCache, layout_of, plain_lengths
 from ..._recurrent.kinds import CellWeights
+from ..._recurrent.precision import gains_by_rounding
 from ..._recurrent.spec import make_spec
 from ..._recurrent.stack import tape_widths
 from .._bridge.operator import Call
@@ -29,6 +30,7 @@ class Options(NamedTuple):
     bidirectional: bool
     batch_first: bool
     has_state: bool
+    may_round: bool
     layers: int  # that the call runs
     first_layer: int = 0
 
@@ -97,6 +99,8 @@ class Batch:
         # On one frame or a few rows, packing the weights costs more than it saves. The largest
         # weights need more rows to repay it, as their packed copy leaves the cache.
         self.is_brief = math.prod(shape[:-1]) <= max(count, 4, options.hidden_size // 100)
+        self.rounds = options.may_round and gains_by_rounding(options.hidden_size, self.layout)
+        self.is_brief &= not self.rounds
         axis = (count,) if is_packed or len(shape) == 3 else ()  # which one sequence's state lacks
         self.y_shape = (*shape[:-1], len(model.formulas) * model.state_sizes[0])
         self.state_shapes = [(len(model.shapes), *axis, size) for size in model.state_sizes]

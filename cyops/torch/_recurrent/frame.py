@@ -33,7 +33,7 @@ def run_frame(
         if stack is None:
             kernels = kernels_for(x.dtype, model.spec.hidden_size)
             cells = borrow_cells(weights, model.shapes, x.dtype)
-            layers = kernels.pack_layers(model.formulas, cells, True, 1)
+            layers = kernels.pack_layers(model.formulas, cells, True, False, 1)
         elif x.dtype is stack.dtype:
             kernels, layers = stack.kernels, stack.layers
         else:

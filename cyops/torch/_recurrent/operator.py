@@ -13,21 +13,22 @@ from ..._checks import Array, clean
 from ..._recurrent.stack import Stack
 from .._bridge.operator import Call, Operator
 from .._bridge.tensors import borrow, borrow_cells, view
-from .batch import Indices, Model, Options, h_and_c, model_of, x_and_batch
+from .batch import Batch, Indices, Options, h_and_c, model_of, x_and_batch
 from .standard import run_masked, run_unmasked
 
 
-def _stack(model: Model, call: Call, dtype: np.dtype, unpacked: bool) -> Stack:
+def _stack(batch: Batch, call: Call, dtype: np.dtype, unpacked: bool) -> Stack:
     """On the weights as they are now. No later call reuses it, so it is never stale."""
+    model = batch.model
     cells = borrow_cells(call.inputs[model.first_weight :], model.shapes, dtype)
-    return Stack(model.formulas, cells, unpacked=unpacked)
+    return Stack(model.formulas, cells, unpacked=unpacked, rounds=batch.rounds)
 
 
 class _Recurrence(Operator):
     def forward(self, call: Call, training: bool) -> list[Array]:
         x, batch = x_and_batch(call)
         state = batch.state(call.inputs[1 : batch.model.first_weight], x.dtype)
-        stack = _stack(batch.model, call, x.dtype, batch.is_brief)
+        stack = _stack(batch, call, x.dtype, batch.is_brief)
         if not training:
             return [stack.forward(x, batch.layout, *h_and_c(state)), *state]
         # With room for any padding, so that its size follows from the shapes.
@@ -39,7 +40,7 @@ class _Recurrence(Operator):
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
         x, batch = x_and_batch(call)
-        model, stack = batch.model, _stack(batch.model, call, x.dtype, unpacked=True)
+        model, stack = batch.model, _stack(batch, call, x.dtype, unpacked=True)
         grad_y = np.zeros(batch.y_shape, x.dtype) if upstream[0] is None else borrow(upstream[0])
         grad_state = batch.state(upstream[1:], x.dtype)
         grad_x, cells = stack.backward(

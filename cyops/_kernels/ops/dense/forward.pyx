@@ -60,7 +60,7 @@ cdef inline DenseSpace take_dense_space(Arena* arena, const DenseJob* job) noexc
     space.cursor = <WindowCursor*>take_bytes(arena, sizeof(WindowCursor))
     space.y_rows = <Py_ssize_t*>take_bytes(arena, rows * sizeof(Py_ssize_t))
     space.windows = take_rows(arena, rows * job.may_copy, matrix.depth + LANES)
-    space.rounded = take_rows(arena, rows * is_integer(matrix), rounded_width(matrix))
+    space.rounded = take_rows(arena, 0 if reads_in_place(matrix) else rows, rounded_width(matrix))
     space.z = take_rows(arena, rows, min(matrix.strip_count, <Py_ssize_t>DENSE_PASS_STRIPS) * LANES)
     return space
 
@@ -151,7 +151,7 @@ cdef inline bint gains_by_copying(const DenseJob* job) noexcept nogil:
     return (
         job.windows.x.stride * job.windows.stride * sizeof(real) % CACHE_WAY_BYTES == 0
         and job.windows.count >= TILE_ROWS and matrix.strip_count >= DENSE_PASS_STRIPS
-        and not is_integer(matrix)
+        and reads_in_place(matrix)
     )
 
 
