@@ -95,7 +95,7 @@ def train(model: Model, words: Sequence[Word], steps: int, rng: np.random.Genera
         loss, g = cyops.crf_loss_and_grad(emissions, lod, tags, **model.crf)
         optimiser.step(backward(g.emissions) | g._asdict())  # Adam does not mind their scale
         losses.append(loss.mean())
-        if step % 500 == 0 or step == steps:
+        if step % 200 == 0 or step == steps:
             seconds = time.perf_counter() - start
             print(f"step {step:5}  loss {np.mean(losses):6.3f}  {seconds:5.1f} s", flush=True)
             losses.clear()

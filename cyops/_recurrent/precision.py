@@ -9,7 +9,7 @@ from .._quantized import dtype_name
 PRECISIONS = ("int16", "float32")
 # Below these, rounding costs about as much as it saves.
 LEAST_UNITS = 96
-LEAST_ROWS = 128
+LEAST_ROWS = 192
 
 
 def permits_rounding(precision: Any) -> bool:

@@ -105,3 +105,12 @@ def test_quantised_layers_are_within_their_bounds_and_beat_the_peers(name):
     # With VNNI, ONNX Runtime's sums of all eight bits do not saturate, and it comes close.
     is_close = (name, best.setting) == ("Silero VAD", "per_channel")
     assert int8.error < (1 if is_close else 0.75) * best.error
+
+
+@pytest.mark.parametrize("name", accuracy.MODELS)
+@threadpool_limits.wrap(1)
+def test_products_in_16_bits_beat_bfloat16(name):
+    errors = accuracy.training_errors(accuracy.MODELS[name]())
+    ours, theirs = errors["int16"], errors["PyTorch under autocast"]
+    assert ours.pop("y") < min(3e-4, theirs["y"])
+    assert all(error < min(0.015, 2 * theirs[key]) for key, error in ours.items())

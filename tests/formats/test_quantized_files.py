@@ -1,4 +1,4 @@
-"""Quantised layers in files of format version 2, and in pickles."""
+"""Quantised layers in files of format versions 2 and 3, and in pickles."""
 
 import copy
 import json
@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.kernels, pytest.mark.integers]
 
 # The first file of version 2. Users hold such files, so it and its pickle are never written again.
 STORED = SAVED / "lstm_int8.npz"
+STORED_WITH_FACTORS = SAVED / "linear_factors.npz"  # likewise, of version 3
 STORED_CONFIG = cyops.LSTM(3, 5, 2, proj_size=2, peepholes=True, weight_dtype="int8").config
 
 
@@ -77,6 +78,53 @@ def test_the_first_file_and_pickle_load():
     floats.load_state_dict(layer.state_dict())
     x = np.random.default_rng(0).normal(size=(9, 3))
     np.testing.assert_allclose(layer(x)[0], floats(x)[0], atol=0.002)
+
+
+def test_the_first_file_and_pickle_with_factors_load():
+    layer, entries = cyops.load(STORED_WITH_FACTORS), entries_of(STORED_WITH_FACTORS)
+    weight = entries["weight"] * entries["weight_scale"][:, None] * entries["weight_factor"]
+    assert_same_bits(layer.state_dict()["weight"], weight)
+    x = np.random.default_rng(0).uniform(-1, 1, (9, 5)) / entries["weight_factor"]
+    want = x @ weight.T + entries["bias"]
+    assert np.linalg.norm(layer(x) - want) < 0.02 * np.linalg.norm(want)
+    pickled = pickle.loads(STORED_WITH_FACTORS.with_suffix(".pickle").read_bytes())
+    assert_same_bits(pickled(x), layer(x))
+
+
+def test_only_a_layer_with_factors_needs_version_3(path):
+    layer = model("gru-both-ways")
+    weights = layer.state_dict()
+    weights["weight_ih_l0_reverse"][:, 2] *= 1000
+    layer.load_state_dict(weights)
+    small = layer.quantize("int8")
+    small.save(path)
+    assert entries_of(path)["format_version"] == 3
+    assert [name for name in entries_of(path) if "factor" in name] == [
+        "weight_ih_l0_reverse_factor"
+    ]
+    for got in cyops.load(path), pickle.loads(pickle.dumps(small)), copy.deepcopy(small):
+        assert_same_layer(got, small)
+    cyops.save(path, {"small": small})
+    assert entries_of(path)["format_version"] == 3
+    assert_same_layer(cyops.load(path)["small"], small)
+    cyops.save(path, {"weight_factor": [1.0], "float input": layer.quantize("int16")})
+    assert entries_of(path)["format_version"] == 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": 2}, "format_version must be 3"),
+        ({"weight_factor": np.ones(4, "f")}, r"weight_factor must be float32 \(5,\)"),
+        ({"weight_factor": np.full(5, np.nan, "f")}, "weight_factor must be above 0"),
+        ({"weight_factor": np.full(5, 2, "f")}, "weight_factor must be above 0 and at most 1"),
+        ({"bias_factor": np.ones(5, "f")}, r"surplus \['bias_factor'\]"),
+    ],
+)
+def test_wrong_factors_are_named(path, changes, message):
+    np.savez(path, **entries_of(STORED_WITH_FACTORS) | changes)
+    with pytest.raises(ValueError, match=message):
+        cyops.load(path)
 
 
 @pytest.mark.parametrize(

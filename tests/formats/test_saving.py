@@ -208,7 +208,7 @@ def test_a_file_from_a_machine_of_the_other_byte_order(path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 3, "config": None}, "got 3: it needs a newer cyops"),
+        ({"format_version": 4, "config": None}, "got 4: it needs a newer cyops"),
         ({"format_version": None}, "no format_version"),
         ({"kind": "Transformer"}, "kind must be one of"),
         ({"config": "[" * 10000}, "cannot load"),

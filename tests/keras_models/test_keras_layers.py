@@ -13,6 +13,7 @@ from support import assert_all_close, assert_same_bits, threads
 from support.keras_calls import BACKEND, both_passes, kernel_calls, to_numpy
 
 import cyops
+from cyops._kernels import FLOAT32
 from cyops.keras import convert, revert
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -216,3 +217,20 @@ def test_bad_input():
         to_numpy(layer(draw(2, 5, 6)))
     with pytest.raises(Exception, match=r"broadcast|shape"):
         to_numpy(layer(draw(2, 5, 3), mask=np.ones((2, 4), bool)))
+
+
+@every_kind
+@pytest.mark.skipif(not FLOAT32.shorts_are_faster, reason="this CPU never rounds")
+def test_products_in_16_bits_last_until_they_are_taken_back(kind):
+    x, mask = draw(8, 30, 70), ops.convert_to_tensor(draw(8, 30) > -0.6)
+    keras.utils.set_random_seed(0)
+    layer = kind(100, return_sequences=True)
+    layer.build(x.shape)
+    exact = both_passes(convert(layer), x, mask=mask)
+    rounded = both_passes(convert(layer, precision="int16"), x, mask=mask)
+    for got, want in zip(rounded, exact, strict=True):
+        assert 0 < np.linalg.norm(got - want) < 3e-3 * np.linalg.norm(want)
+    assert_same_bits(both_passes(convert(layer), x, mask=mask), rounded)
+    assert_same_bits(both_passes(convert(layer, precision="float32"), x, mask=mask), exact)
+    with pytest.raises(ValueError, match="precision must be one of int16, float32"):
+        convert(layer, precision="int8")

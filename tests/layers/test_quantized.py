@@ -15,6 +15,7 @@ from support.models import (
 )
 
 import cyops
+from cyops._quantized import quantize
 from cyops._kernels import AVAILABLE_ISAS, INTEGER_VARIANTS
 
 pytestmark = [pytest.mark.kernels, pytest.mark.integers]
@@ -62,15 +63,38 @@ def test_odd_sizes_are_near_the_float_layers(rng, name, dtype, sizes):
 
 
 def test_a_wider_input_product_keeps_small_features(rng):
-    layer, sizes = cyops.GRU(40, 32, rng=0), np.logspace(0, -2.5, 40)
+    layer, x = cyops.GRU(40, 32, rng=0), rng.normal(size=(50, 40))
     weights = layer.state_dict()
-    layer.load_state_dict(weights | {"weight_ih_l0": weights["weight_ih_l0"] / sizes})
-    x = rng.normal(size=(50, 40)) * sizes
+    weights["weight_ih_l0"][:, 1] = -weights["weight_ih_l0"][:, 0]
+    layer.load_state_dict(weights)
+    x[:, :2] = 100  # large features that cancel
     default, throughout = (
         relative_error(layer.quantize("int8", input_dtype=inputs)(x)[0], layer(x)[0])
         for inputs in (None, "int8")
     )
     assert default < BOUNDS["int8"] < throughout
+
+
+@pytest.mark.parametrize("decades", [2.5, 6])
+@pytest.mark.parametrize(("dtype", "bound"), [("int8", 0.02), ("int16", 2e-4)])
+def test_large_weights_may_make_up_for_small_features(rng, dtype, bound, decades):
+    sizes = rng.permutation(np.logspace(-decades / 2, decades / 2, 45))
+    x = rng.normal(size=(50, 45)) * sizes
+    linear, gru = cyops.Linear(45, 32, rng=0), cyops.GRU(45, 32, bidirectional=True, rng=0)
+    for layer in linear, gru:
+        weights = layer.state_dict()
+        layer.load_state_dict({n: w / sizes if 45 in w.shape else w for n, w in weights.items()})
+    assert relative_error(linear.quantize(dtype)(x), linear(x)) < bound
+    assert relative_error(gru.quantize(dtype, input_dtype=dtype)(x)[0], gru(x)[0]) < bound
+
+
+@pytest.mark.parametrize("outputs", [1, 2, 40])
+def test_columns_within_a_factor_of_eight_get_no_factors(rng, outputs):
+    linear = cyops.Linear(30, outputs, bias=False, weight_dtype="int8")
+    weight = np.float32(rng.choice([-1, 1], (outputs, 30)) * np.linspace(1, 8, 30))
+    weight[:, 7] = 0
+    linear.load_state_dict({"weight": weight})
+    assert_same_bits(linear._weights()["weight"], quantize(weight, "int8"))
 
 
 @one_way_models

@@ -90,7 +90,7 @@ SIGNATURES = {
     "LSTM.from_onnx": "W R B=None P=None",
     "LSTM.from_keras": "weights * keras_version=None",
     "LSTM.__call__": "self x lod=None state=None * batch_first=False",
-    "LSTM.vjp": "self x lod=None state=None * batch_first=False",
+    "LSTM.vjp": "self x lod=None state=None * batch_first=False precision=None",
     "LSTM.step": "self x state * streams=None",
     "LSTM.quantize": "self dtype * input_dtype=None",
     "LSTM.zero_state": "self batch",
@@ -128,7 +128,7 @@ SIGNATURES = {
 FORWARD = "self input hx=None * lengths=None"
 DOORS = {
     "torch": {
-        "convert": "model * subclasses=None",
+        "convert": "model * subclasses=None precision=None",
         "quantize": "model dtype * input_dtype=None subclasses=None",
         "revert": "model",
         "LSTM.forward": FORWARD,
@@ -155,7 +155,7 @@ DOORS = {
             "return_last_state=False"
         ),
     },
-    "keras": {"convert": "model", "revert": "model"},
+    "keras": {"convert": "model * precision=None", "revert": "model"},
 }
 
 

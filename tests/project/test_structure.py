@@ -52,7 +52,7 @@ MAY_IMPORT = {
     "_decoding": "_formats _kernels _ops",
     "torch._bridge": "_kernels",
     "torch._recurrent": "_kernels _layers _recurrent torch._bridge",
-    "torch": "_kernels _ops torch._bridge torch._recurrent",
+    "torch": "_kernels _ops _recurrent torch._bridge torch._recurrent",
     "keras": "_formats _recurrent torch._bridge",
 }
 FRAMEWORKS = ("torch", "keras", "jax", "tensorflow")

@@ -22,8 +22,10 @@ def run_all(_=None):
     scores, emissions, transitions = np.tile(X, 8), X[:, :40], X[:40, :40]
     tags = np.arange(len(X)) % 40
     y, _, backward = CONV.vjp(X, LENGTHS)
+    rounded, _, rounded_backward = LAYER.vjp(X, LENGTHS, precision="int16")
     return (
         both_passes(LAYER, X, LENGTHS, STATE),
+        (rounded, rounded_backward(rounded)),
         [layer(X, LENGTHS) for layer in QUANTISED],
         [calls.both_passes(call, LENGTHS) for call in CALLS],
         (y, backward(y)),

@@ -3,6 +3,7 @@
 
 from libc.math cimport ilogbf, ldexpf, pow
 
+cdef object new_factors
 from cyops._kernels.host import empty as new_factors
 
 cdef enum:
@@ -10,14 +11,14 @@ cdef enum:
     MOST_BINADES = 40
 
 
-cdef void measure_columns(real* sizes, const Weights* weights, Py_ssize_t rows) noexcept nogil:
+cdef void measure_columns(real* sizes, const Weights* weights) noexcept nogil:
     """Each column's sum of magnitudes, in the order of the rows, filled out to whole vectors."""
     cdef vec square[LANES]
     cdef vec total
     cdef Py_ssize_t first, block, k, i, count
     memset(sizes, 0, whole_vectors(weights.depth) * sizeof(real))
-    for first from 0 <= first < rows by LANES:
-        count = min(<Py_ssize_t>LANES, rows - first)
+    for first from 0 <= first < weights.units by LANES:
+        count = min(<Py_ssize_t>LANES, weights.units - first)
         for block in range(ceil_div(weights.depth, LANES)):
             k = block * LANES
             fill_strip(
@@ -50,12 +51,25 @@ cdef bint sizes_to_factors(real* sizes, Py_ssize_t count, Py_ssize_t rows) noexc
     return True
 
 
+cdef struct FactorJob:
+    Weights weights
+    real* factors
+    bint are_needed
+
+
+cdef void find_factors(void* given, Py_ssize_t _task, int _thread) noexcept nogil:
+    """A task, so that it runs in the kernels' floating-point mode."""
+    cdef FactorJob* job = <FactorJob*>given
+    measure_columns(job.factors, &job.weights)
+    job.are_needed = sizes_to_factors(job.factors, job.weights.depth, job.weights.units)
+
+
 def input_factors(matrix):
     """For x @ matrix.T = (x * factors) @ (matrix / factors).T; or None, if it needs none."""
-    cdef Py_ssize_t rows = matrix.shape[0]
-    cdef Weights weights = describe_weights(matrix, rows, (0,))
-    factors = new_factors((whole_vectors(weights.depth),), matrix.dtype)
-    cdef real* sizes = rows_of(factors).data
+    cdef FactorJob job
+    job.weights = describe_weights(matrix, matrix.shape[0], (0,))
+    factors = new_factors((whole_vectors(job.weights.depth),), matrix.dtype)
+    job.factors = rows_of(factors).data
     with nogil:
-        measure_columns(sizes, &weights, rows)
-    return factors[: weights.depth] if sizes_to_factors(sizes, weights.depth, rows) else None
+        run_tasks(find_factors, &job, 1, 1)
+    return factors[: job.weights.depth] if job.are_needed else None
