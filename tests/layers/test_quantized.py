@@ -15,8 +15,8 @@ from support.models import (
 )
 
 import cyops
-from cyops._quantized import quantize
 from cyops._kernels import AVAILABLE_ISAS, INTEGER_VARIANTS
+from cyops._quantized import quantize
 
 pytestmark = [pytest.mark.kernels, pytest.mark.integers]
 both_dtypes = pytest.mark.parametrize("dtype", ["int8", "int16"])
@@ -86,6 +86,17 @@ def test_large_weights_may_make_up_for_small_features(rng, dtype, bound, decades
         layer.load_state_dict({n: w / sizes if 45 in w.shape else w for n, w in weights.items()})
     assert relative_error(linear.quantize(dtype)(x), linear(x)) < bound
     assert relative_error(gru.quantize(dtype, input_dtype=dtype)(x)[0], gru(x)[0]) < bound
+
+
+@pytest.mark.parametrize("decades", [0, 3])
+@pytest.mark.parametrize("columns", [1, 4, 64])
+def test_one_outputs_large_weights_do_not_harm_the_others(rng, columns, decades):
+    sizes = np.logspace(0, decades, 64)
+    weight, x = rng.normal(size=(16, 64)) / sizes, rng.normal(size=(99, 64)) * sizes
+    weight[0, :columns] *= 1e4
+    linear = cyops.Linear(64, 16, bias=False)
+    linear.load_state_dict({"weight": weight})
+    assert relative_error(linear.quantize("int8")(x)[:, 1:], linear(x)[:, 1:]) < 0.025
 
 
 @pytest.mark.parametrize("outputs", [1, 2, 40])

@@ -61,6 +61,16 @@ def test_autocast_rounds_both_passes_although_it_ends_between_them(is_compiled):
     assert_same_bits(both_passes(module, x, call), in_numpy(module, x, "int16"))
 
 
+@torch._dynamo.config.patch(allow_rnn=True)
+def test_a_compiled_module_follows_a_change_of_precision():
+    module, x = new_problem()
+    torch.compiler.reset()
+    compiled = torch.compile(cyops.torch.convert(module), fullgraph=True, backend="aot_eager")
+    for precision in (None, "int16", "float32"):
+        cyops.torch.convert(module, precision=precision)
+        assert_same_bits(both_passes(module, x, compiled), in_numpy(module, x, precision))
+
+
 def test_the_precision_stays_until_it_is_taken_back():
     module, x = new_problem()
     rounded, exact = (in_numpy(module, x, precision) for precision in ("int16", None))

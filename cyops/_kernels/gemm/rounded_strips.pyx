@@ -38,8 +38,8 @@ cdef void round_lanes(
     cdef vec peaks = lane_peaks(strip, depth)
     cdef vec factors = splat(4) / peaks  # 1 / peaks may be subnormal, and count as zero
     cdef vec norms = square_root(lane_squares(strip, depth, factors))
-    cdef vec inverses = vmin(splat(LARGEST_SHORT) / peaks, splat(norm_room(depth)) / norms * factors)
-    inverses = madd(norms, splat(0), inverses)
+    cdef vec inverses = splat(norm_room(depth)) / norms * factors
+    inverses = vmin(splat(LARGEST_SHORT) / peaks, inverses)  # in this order, NaN survives
     store(<real*>scales, splat(1) / inverses)
     cdef vec rounder = splat(WHOLE_ROUNDER), second
     cdef Py_ssize_t k

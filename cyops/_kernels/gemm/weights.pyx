@@ -156,7 +156,7 @@ cdef struct PackJob:
 
 cdef inline void divide_rows(real* strip, const real* factors, Py_ssize_t depth) noexcept nogil:
     cdef Py_ssize_t k
-    for k in range(depth if factors != NULL else 0):
+    for k in range(depth):
         store(strip + k * LANES, load(strip + k * LANES) * splat(1 / factors[k]))
 
 
@@ -175,7 +175,8 @@ cdef void pack_strip(void* given, Py_ssize_t strip, int thread) noexcept nogil:
         if job.checks_values and not all_finite(reals, weights.depth * LANES):
             atomic_fetch_add(&job.infinite_strips, 1)
     if weights.rounders:
-        divide_rows(reals, weights.packed.factors, weights.depth)
+        if weights.packed.factors != NULL:
+            divide_rows(reals, weights.packed.factors, weights.depth)
         round_strip(&weights.packed, strip, reals)
     cdef vec bias = splat(0)
     cdef int index

@@ -42,17 +42,19 @@ cdef void describe_cell(Cell* cell, formula, weights) except *:
 
 cdef object choose_formats(Cell* cell, weights, bint unpacked, bint rounds, int threads):
     """Returns the input's factors, if it has any, for the caller to hold."""
-    assert REAL_BITS == 32 or not rounds
     cdef int index
     factors = None
-    for index in range(MATRICES if rounds else 0):
-        round_gradients(&cell.weights[index])
-    for index in range(HIDDEN, MATRICES if rounds and not unpacked else HIDDEN):
-        round_weights(&cell.weights[index], NULL, threads)
-    # Few inputs may be raw features that span many decades, and their product costs little.
-    if rounds and not unpacked and 3 * cell.inputs >= cell.outputs:
-        factors = input_factors(weights.weight_ih)
-        round_weights(&cell.weights[INPUT], rows_of(factors).data, threads)
+    if rounds:
+        assert REAL_BITS == 32
+        for index in range(MATRICES):
+            round_gradients(&cell.weights[index])
+    if rounds and not unpacked:
+        round_weights(&cell.weights[HIDDEN], NULL, threads)
+        round_weights(&cell.weights[SECOND], NULL, threads)
+        # Few inputs may be raw features that span many decades, and their product costs little.
+        if 3 * cell.inputs >= cell.outputs:
+            factors = input_factors(weights.weight_ih)
+            round_weights(&cell.weights[INPUT], rows_of(factors).data, threads)
     cell.is_joined = (
         cell.inputs <= MOST_JOINED_INPUTS and cell.units <= MOST_JOINED_UNITS
         and not cell.traits.keeps_product_apart

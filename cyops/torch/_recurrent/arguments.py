@@ -16,7 +16,7 @@ _NO_INDICES = Indices()
 
 def options_of(module: torch.nn.RNNBase, hx: Any) -> tuple[Any, ...]:
     """The fields of `Options`."""
-    may_round = module.__dict__.get("_cyops_may_round", False)
+    may_round = getattr(module, "_cyops_may_round", False)  # `quantize` asks of torch.nn's too
     return (
         module.mode, int(module.input_size), int(module.hidden_size), int(module.proj_size),
         bool(module.bias), bool(module.bidirectional), bool(module.batch_first), hx is not None,

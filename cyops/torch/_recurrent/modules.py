@@ -125,6 +125,7 @@ class OnKernels(Leaf, torch.nn.RNNBase):
     """A library's subclass may stand in front, so helpers are functions or have our prefix."""
 
     _cyops_overrides_helpers = False
+    _cyops_may_round = False  # on the class, as torch.compile does not guard a missing attribute
 
     forward = by_compiler(_forward_in_graph, _forward_eagerly)
 

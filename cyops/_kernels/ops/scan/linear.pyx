@@ -1,8 +1,8 @@
 # The plain scan, h = a * h + b, and its gradient.
 #
 # A task is one sequence by a panel of channels. On narrow rows, each step would wait for the sum of
-# the last. There a task is several chains, which it keeps in registers. A chain is all of a sequence's
-# channels or, if there are three at most, one of them.
+# the last. There a task is several chains, which it keeps in registers. A chain is all of a
+# sequence's channels or, if there are three at most, one of them.
 
 cdef enum:
     SCAN_VECTORS = 256  # the most in a task, whose state lies on the stack
