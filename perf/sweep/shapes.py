@@ -175,6 +175,7 @@ FORWARD = {
     **{name: Family(paired) for name in ("to_bfloat16", "from_bfloat16")},
 }
 BACKWARD = {
+    "rounded_training": on_arrays(partial(recurrent, precision="int16")),
     "ctc_loss_and_grad": on_arrays(ctc),
     "torch_ctc": Family(ctc, "cyops_torch", "torch_modules"),
 }
