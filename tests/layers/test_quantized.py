@@ -362,6 +362,7 @@ def test_vjp_says_to_train_the_float_layer(kind, dtype):
 
 
 @measures_growth
+@pytest.mark.slow
 def test_no_float_copy_stays_in_memory():
     code = """
         import numpy as np, cyops
