@@ -46,7 +46,8 @@ def sizes(case: Case) -> str:
 
 def sets_for(case: Case) -> list[str]:
     """Return those whose code for the case differs, the widest last."""
-    return [isa for isa in AVAILABLE_ISAS if is_quantised(case) or isa not in INTEGER_VARIANTS]
+    has_integers = is_quantised(case) or getattr(case, "precision", "")
+    return [isa for isa in AVAILABLE_ISAS if has_integers or isa not in INTEGER_VARIANTS]
 
 
 def ratios(case: Case, lanes: dict[str, Lane]) -> Iterator[Ratio]:
