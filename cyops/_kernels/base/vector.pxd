@@ -1,5 +1,7 @@
 # simd.h as Cython sees it: `vec` poses as a number, so that + - * / act on whole vectors.
 
+from libc.math cimport INFINITY
+
 cdef extern from "base/simd.h" nogil:
     ctypedef double real  # float or double
     ctypedef double vec   # LANES reals
@@ -107,3 +109,9 @@ cdef inline void load_columns(vec* columns, const real* source, Py_ssize_t strid
         for i in range(LANES):
             columns[i] = load(source + i * stride)
         transpose(columns)
+
+
+cdef inline Py_ssize_t place_of_max(vec values, vec places, Py_ssize_t count) noexcept nogil:
+    """The lowest place of the lanes that hold the maximum. `count` is as in `max_of_first`."""
+    places = if_less(values, splat(max_of_first(values, count)), splat(INFINITY), places)
+    return <Py_ssize_t>-max_of_first(-places, count)

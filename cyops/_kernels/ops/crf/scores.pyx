@@ -109,5 +109,4 @@ cdef inline Py_ssize_t crf_argmax(
         v = load(logs + i) + load_up_to(scores + i, tags - i, -INFINITY)
         place = if_less(best, v, lane_numbers() + splat(i), place)
         best = vmax(best, v)
-    place = if_less(best, splat(max_of_first(best, tags)), splat(tags), place)
-    return <Py_ssize_t>-max_of_first(-place, tags)
+    return place_of_max(best, place, tags)

@@ -24,8 +24,7 @@ cdef inline Py_ssize_t ctc_best_of_few(const real* x, Py_ssize_t count) noexcept
         rank = ctc_rank(x + i, count - i)
         place = if_less(best, rank, lane_numbers() + splat(i), place)
         best = vmax(best, rank)
-    place = if_less(best, splat(max_of_first(best, count)), splat(count), place)
-    return <Py_ssize_t>-max_of_first(-place, count)
+    return place_of_max(best, place, count)
 
 
 cdef inline Py_ssize_t ctc_best_run(const real* x, Py_ssize_t runs) noexcept nogil:
@@ -39,7 +38,7 @@ cdef inline Py_ssize_t ctc_best_run(const real* x, Py_ssize_t runs) noexcept nog
             rank = vmax(rank, ctc_rank(x + run * CTC_RUN + i * LANES, LANES))
         place = if_less(best, rank, splat(run), place)
         best = vmax(best, rank)
-    return <Py_ssize_t>-first_lane(max_lanes(-if_less(best, max_lanes(best), splat(runs), place)))
+    return place_of_max(best, place, LANES)
 
 
 cdef void ctc_best_task(void* argument, Py_ssize_t index, int thread) noexcept nogil:
