@@ -41,6 +41,7 @@ class Kernels(Protocol):
 
     shorts_are_faster: bool
 
+    def input_factors(self, matrix: Array) -> Array | None: ...
     def pack_layers(
         self,
         directions: Sequence[Formula],
@@ -282,7 +283,6 @@ class Kernels(Protocol):
 
     # For the tests and the benchmark.
     def assign(self, work: dict[str, float], thread: int, threads: int) -> dict[str, Any]: ...
-    def input_factors(self, matrix: Array) -> Array | None: ...
     def bare_product(
         self, a: Array, weight: Matrix, c: Array, *, first_strip: int, backwards: bool
     ) -> None: ...

@@ -72,8 +72,9 @@ cdef inline void fill_counterpart(
     const PackedMatrix* matrix, const PackedMatrix* reals, Range strips
 ) noexcept nogil:
     cdef Py_ssize_t strip
-    for strip in range(strips.start, strips.stop if is_integer(matrix) else strips.start):
-        round_strip(matrix, strip, row_at(reals.strips, strip))
+    if is_integer(matrix):
+        for strip in range(strips.start, strips.stop):
+            round_strip(matrix, strip, row_at(reals.strips, strip))
 
 
 cdef inline Rows strip_as_operand(

@@ -68,12 +68,13 @@ cdef inline void round_gradients(Weights* weights) noexcept:
         weights.gradient_format = SHORT_FORMAT
 
 
-cdef inline void round_weights(Weights* weights, const real* factors, int threads) noexcept:
-    """Before `place_weights`, for a source of reals. Likewise for the forward product."""
-    if weights.depth >= LEAST_ROUNDED_DEPTH:
-        weights.packed.format = SHORT_FORMAT
-        weights.packed.factors = factors
-        weights.rounders = min(threads, weights.gates * ceil_div(weights.units, LANES))
+cdef inline bint round_weights(Weights* weights, int threads) noexcept:
+    """Likewise for the forward product, before `place_weights`. Returns whether it takes shorts."""
+    if weights.depth < LEAST_ROUNDED_DEPTH:
+        return False
+    weights.packed.format = SHORT_FORMAT
+    weights.rounders = min(threads, weights.gates * ceil_div(weights.units, LANES))
+    return True
 
 
 cdef inline bint can_join(const Weights* first, const Weights* second) noexcept:

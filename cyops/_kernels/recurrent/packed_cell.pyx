@@ -49,12 +49,12 @@ cdef object choose_formats(Cell* cell, weights, bint unpacked, bint rounds, int 
         for index in range(MATRICES):
             round_gradients(&cell.weights[index])
     if rounds and not unpacked:
-        round_weights(&cell.weights[HIDDEN], NULL, threads)
-        round_weights(&cell.weights[SECOND], NULL, threads)
+        round_weights(&cell.weights[HIDDEN], threads)
+        round_weights(&cell.weights[SECOND], threads)
         # Few inputs may be raw features that span many decades, and their product costs little.
-        if 3 * cell.inputs >= cell.outputs:
+        if 3 * cell.inputs >= cell.outputs and round_weights(&cell.weights[INPUT], threads):
             factors = input_factors(weights.weight_ih)
-            round_weights(&cell.weights[INPUT], rows_of(factors).data, threads)
+            cell.weights[INPUT].packed.factors = rows_of(factors).data
     cell.is_joined = (
         cell.inputs <= MOST_JOINED_INPUTS and cell.units <= MOST_JOINED_UNITS
         and not cell.traits.keeps_product_apart
