@@ -1,37 +1,49 @@
 """Run and train recurrent models on ragged batches, fast, on a CPU."""
 
+import sys as _sys
+
 __version__ = "0.1.0"
 
-from ._bfloat16 import from_bfloat16, to_bfloat16
-from ._config import show_config
-from ._decoding.decoder import CTCDecoder, CTCDecoderStream, CTCHypothesis, CTCWord
-from ._decoding.ngram_model import NGramModel
-from ._layers.conv1d import Conv1d, Conv1dStream
-from ._layers.dense import DenseGradients
-from ._layers.layer import LayerGradients
-from ._layers.linear import Linear
-from ._layers.loading import load, load_onnx, save
-from ._layers.recurrent import GRU, LSTM, RNN
-from ._lod import LoD
-from ._ops.crf import CRFGradients, crf_decode, crf_loss, crf_loss_and_grad, crf_marginals
-from ._ops.ctc import CTCAlignment, ctc_align, ctc_greedy_decode, ctc_loss, ctc_loss_and_grad
-from ._ops.fusion_gru import FusionGRUGradients, fusion_gru, fusion_gru_grad
-from ._ops.fusion_lstm import FusionLSTMGradients, fusion_lstm, fusion_lstm_grad
-from ._ops.log_softmax import log_softmax, log_softmax_grad
-from ._ops.reshape import reshape, reshape_grad
-from ._ops.rnn import RNNGradients, rnn, rnn_grad
-from ._ops.row_conv import RowConvGradients, row_conv, row_conv_grad
-from ._ops.scan import (
-    LinearScanGradients,
-    SelectiveScanGradients,
-    linear_scan,
-    linear_scan_grad,
-    selective_scan,
-    selective_scan_grad,
+# NumPy and OpenMP read their thread variables on loading, so `python -m cyops` must leave both to
+# its script. While Python looks for a module to run, the first argument is "-m".
+_arguments = getattr(_sys, "argv", [])
+_starts_command = _arguments[:1] == ["-m"] and _sys.orig_argv[-len(_arguments)] in (
+    "cyops",
+    "-mcyops",
 )
-from ._ragged import pack, pad, unpack, unpad
-from ._row_conv_stream import RowConvStream
-from ._threads import get_num_threads, set_num_threads
+
+if not _starts_command:
+    from ._bfloat16 import from_bfloat16, to_bfloat16
+    from ._config import show_config
+    from ._decoding.decoder import CTCDecoder, CTCDecoderStream, CTCHypothesis, CTCWord
+    from ._decoding.ngram_model import NGramModel
+    from ._layers.conv1d import Conv1d, Conv1dStream
+    from ._layers.dense import DenseGradients
+    from ._layers.layer import LayerGradients
+    from ._layers.linear import Linear
+    from ._layers.loading import load, load_onnx, save
+    from ._layers.recurrent import GRU, LSTM, RNN
+    from ._lod import LoD
+    from ._ops.crf import CRFGradients, crf_decode, crf_loss, crf_loss_and_grad, crf_marginals
+    from ._ops.ctc import CTCAlignment, ctc_align, ctc_greedy_decode, ctc_loss, ctc_loss_and_grad
+    from ._ops.fusion_gru import FusionGRUGradients, fusion_gru, fusion_gru_grad
+    from ._ops.fusion_lstm import FusionLSTMGradients, fusion_lstm, fusion_lstm_grad
+    from ._ops.log_softmax import log_softmax, log_softmax_grad
+    from ._ops.reshape import reshape, reshape_grad
+    from ._ops.rnn import RNNGradients, rnn, rnn_grad
+    from ._ops.row_conv import RowConvGradients, row_conv, row_conv_grad
+    from ._ops.scan import (
+        LinearScanGradients,
+        SelectiveScanGradients,
+        linear_scan,
+        linear_scan_grad,
+        selective_scan,
+        selective_scan_grad,
+    )
+    from ._process.switch import disable, enable, profile
+    from ._ragged import pack, pad, unpack, unpad
+    from ._row_conv_stream import RowConvStream
+    from ._threads import get_num_threads, set_num_threads
 
 __all__ = [
     "GRU",
@@ -66,6 +78,8 @@ __all__ = [
     "ctc_greedy_decode",
     "ctc_loss",
     "ctc_loss_and_grad",
+    "disable",
+    "enable",
     "from_bfloat16",
     "fusion_gru",
     "fusion_gru_grad",
@@ -80,6 +94,7 @@ __all__ = [
     "log_softmax_grad",
     "pack",
     "pad",
+    "profile",
     "reshape",
     "reshape_grad",
     "rnn",
@@ -96,5 +111,5 @@ __all__ = [
     "unpad",
 ]
 
-for _name in set(__all__) - {"__version__"}:
+for _name in (globals().keys() & __all__) - {"__version__"}:
     globals()[_name].__module__ = __name__  # pickles then name only what is public

@@ -5,6 +5,7 @@ on any thread. Each fills the arrays that it is given first.
 """
 
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from .._arrays import empty, zeros
 from .._checks import Array, clean, shaped
 from .._lod import layout_of
+from .._process.report import open_reports, record
 from .._ragged import rows_of_mask
 from .._recurrent.kinds import CellWeights, Formula
 from .._recurrent.precision import gains_by_rounding
@@ -61,6 +63,7 @@ class Loop(NamedTuple):
     # What a masked step shows: zeros, or the last output, before which come zeros or the state.
     masked_output: Literal["zeros", "last", "state"]
     may_round: bool
+    label: str  # for a profile
 
     def result_shapes(self, batch: Any, steps: Any) -> list[tuple[Any, ...]]:
         parts = 2 if self.formula.cell == "lstm" else 1
@@ -71,7 +74,7 @@ class Loop(NamedTuple):
         return rows * tape_widths([self.formula], 1, self.units, self.units)[0]
 
     def forward(self, results: Sequence[Array], tape: Array | None, inputs: Sequence[Any]) -> None:
-        x, mask, *rest = inputs
+        start, (x, mask, *rest) = perf_counter(), inputs
         steps = _Steps(mask, x.shape, self.go_backwards)
         stack = self._stack(x, steps, rest, unpacked=False)
         state = self._state("initial_state", results, rest[4:])
@@ -79,13 +82,15 @@ class Loop(NamedTuple):
             y = stack.forward(steps.gather(x), steps.layout, *state)
         else:
             y, _ = stack.forward_with_tape(steps.gather(x), steps.layout, *state, tape=tape)
-        if not self.return_sequences:
-            return
-        output = results[-1].reshape(-1, self.units)
+        if self.return_sequences:
+            self._show(results[-1].reshape(-1, self.units), y, steps, rest[4])
+        self._report(x, steps, start, 1)
+
+    def _show(self, output: Array, y: Array, steps: _Steps, first_h: Any) -> None:
         if steps.is_whole:
             output[...] = y
         else:
-            spare = rest[4] if self.masked_output == "state" else np.zeros_like(results[0])
+            spare = first_h if self.masked_output == "state" else np.zeros_like(first_h)
             shown = steps.shown_rows(self.masked_output != "zeros")
             np.concatenate([y, spare]).take(shown, 0, output, mode="clip")
 
@@ -97,7 +102,7 @@ class Loop(NamedTuple):
         upstream: Sequence[Any],
     ) -> None:
         """`gradients` are those of all inputs but the mask. The state's values are not read."""
-        x, mask, *rest = inputs
+        start, (x, mask, *rest) = perf_counter(), inputs
         steps = _Steps(mask, x.shape, self.go_backwards)
         stack = self._stack(x, steps, rest, unpacked=True)
         rows = len(steps.rows)
@@ -119,6 +124,15 @@ class Loop(NamedTuple):
         gradients[0].reshape(-1, x.shape[2])[... if steps.is_in_order else steps.rows] = grad_x
         for target, gradient in zip(gradients[1:5], cell[:4], strict=True):
             target[...] = np.asarray(gradient).T
+        self._report(x, steps, start, 0)
+
+    def _report(self, x: Array, steps: _Steps, start: float, calls: int) -> None:
+        if open_reports:
+            rounds = x.dtype == np.float32 and self._rounds(steps)
+            record(self.label, True, "int16" if rounds else x.dtype.name, start, calls)
+
+    def _rounds(self, steps: _Steps) -> bool:
+        return self.may_round and gains_by_rounding(self.units, steps.layout)
 
     def new_outputs(self, inputs: Sequence[Array], keeps_tape: bool) -> list[Array]:
         """`forward`'s results in new arrays, and then its tape, which is empty if none is kept."""
@@ -146,7 +160,7 @@ class Loop(NamedTuple):
             shaped(name, weight, x.dtype, shape).T
             for name, weight, shape in zip(names, weights, shapes, strict=False)
         ]
-        rounds = self.may_round and gains_by_rounding(self.units, steps.layout)
+        rounds = self._rounds(steps)
         return Stack([self.formula], [CellWeights(*cell)], unpacked=unpacked, rounds=rounds)
 
     def _state(self, name: str, targets: Sequence[Array], given: Sequence[Any]) -> tuple[Any, Any]:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import keras
 
 from .._checks import warn
+from .._process.switch import setting
 from .._recurrent.precision import permits_rounding
 from ._layer import BACKEND, InnerLoop, bridge, is_converted, obstacle, partial_obstacle
 from ._signals import run_whole_step
@@ -24,7 +25,7 @@ def _layers_of(model: Any) -> list[Any]:
     return model._flatten_layers()
 
 
-def _forget_traces(layers: list[Any]) -> None:
+def forget_traces(layers: list[Any]) -> None:
     """So that the next `fit`, `evaluate` or `predict` sees the change."""
     for layer in layers:
         if isinstance(layer, keras.Model):
@@ -32,10 +33,22 @@ def _forget_traces(layers: list[Any]) -> None:
 
 
 def _make_function(model: Any, *arguments: Any, **options: Any) -> Any:
-    """What JAX's trainer runs for each step: Keras's own, unless a layer is converted."""
+    """What JAX's trainer runs for each step: Keras's own, unless a layer runs on cyops."""
     step = super(keras.Model, model)._make_function(*arguments, **options)
-    has_callbacks = any(map(is_converted, model._flatten_layers()))
+    layers = [layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.RNN)]
+    has_callbacks = any(setting.is_on or is_converted(layer) for layer in layers)
     return partial(run_whole_step, model, step) if has_callbacks else step
+
+
+def guard_steps() -> None:
+    """On the class, as the model that is fitted may be built round the one that was converted."""
+    if BACKEND == "jax":
+        keras.Model._make_function = _make_function
+
+
+def unguard_steps() -> None:
+    if vars(keras.Model).get("_make_function") is _make_function:
+        del keras.Model._make_function
 
 
 def convert(model: Model, *, precision: Any = None) -> Model:
@@ -53,16 +66,15 @@ def convert(model: Model, *, precision: Any = None) -> Model:
     for layer in [layer for layer in layers if isinstance(layer, keras.layers.RNN)]:
         reason = "a GPU or other accelerator" if has_accelerator else obstacle(layer)
         if reason is None:
-            keeps_rounding = (
-                precision is None and is_converted(layer) and layer.inner_loop.may_round
+            earlier = layer.inner_loop.may_round if is_converted(layer) else None
+            vars(layer)["inner_loop"] = InnerLoop(
+                layer, earlier if precision is None else may_round
             )
-            vars(layer)["inner_loop"] = InnerLoop(layer, may_round or keeps_rounding)
             reason = partial_obstacle(layer, training=True, masked=True)
         if reason is not None:
             left.append(f"{layer.name} ({reason})")
-    if BACKEND == "jax":  # on the class, as the model that is fitted may be built round this one
-        keras.Model._make_function = _make_function
-    _forget_traces(layers)
+    guard_steps()
+    forget_traces(layers)
     if left:
         warn(f"cyops.keras.convert leaves these layers to Keras's own loop: {'; '.join(left)}")
     return model
@@ -74,5 +86,5 @@ def revert(model: Model) -> Model:
     for layer in layers:
         if is_converted(layer):
             del vars(layer)["inner_loop"]
-    _forget_traces(layers)
+    forget_traces(layers)
     return model

@@ -11,6 +11,7 @@ from keras import ops
 
 from .._checks import warn
 from .._formats import keras_layout
+from .._process.switch import setting
 from .._recurrent.kinds import Formula
 from ._arrays import Loop
 
@@ -27,6 +28,7 @@ _ACTIVATIONS = {
     for name in keras_layout.ACTIVATION_NAMES
     if hasattr(keras.activations, name)
 }
+_UNUSUAL_FORM = "its input's, mask's or state's form"
 # What is traced within these is saved for use without Python.
 _EXPORTERS = ("keras.src.export.", "jax._src.export.", "tensorflow.python.saved_model.")
 
@@ -93,13 +95,19 @@ def _has_usual_form(cell: Any, x: Any, state: list[Any], mask: Any) -> bool:
     return fits and (mask is None or _may_have_shape(mask, *x.shape[:2]))
 
 
+def label(layer: Any) -> str:
+    """A kind and size of layer, for a profile."""
+    name = type(layer.cell).__name__.removesuffix("Cell")
+    return f"Keras {name}({getattr(layer.cell, 'units', '')})"
+
+
 def _loop_of(layer: Any, may_round: bool) -> Loop:
     cell = layer.cell
     options = _activation_names(cell) | {"reset_after": getattr(cell, "reset_after", True)}
     formula: Formula = keras_layout.formula(_KINDS[type(cell)], options)
     masked_output: Any = "zeros" if layer.zero_output_for_mask else bridge.MASKED_OUTPUT
     flags = bool(layer.go_backwards), bool(layer.return_sequences)
-    return Loop(formula, int(cell.units), *flags, masked_output, may_round)
+    return Loop(formula, int(cell.units), *flags, masked_output, may_round, label(layer))
 
 
 def _weights(cell: Any) -> list[Any]:
@@ -125,29 +133,27 @@ class InnerLoop:
     """It is set on the layer itself, whose class, config and weights stay as they are."""
 
     layer: Any
-    may_round: bool = field(metadata={"static": True})
+    may_round: bool | None = field(metadata={"static": True})  # None follows `cyops.enable`
 
-    def __call__(
-        self, sequences: Any, initial_state: Any, mask: Any, training: Any = False
-    ) -> tuple[Any, Any, list[Any]]:
-        results = self._serve(sequences, keras.tree.flatten(initial_state), mask, training)
-        own_loop = type(self.layer).inner_loop
-        return results or own_loop(self.layer, sequences, initial_state, mask, training)
-
-    def _serve(self, x: Any, state: list[Any], mask: Any, training: Any) -> Any:
-        """None leaves the call to Keras."""
-        layer, cell, mask = self.layer, self.layer.cell, keras.tree.flatten(mask)[0]
+    def __call__(self, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
+        layer, arguments = self.layer, (sequences, initial_state, mask, training)
         if reason := obstacle(layer):
             warn(f"cyops.keras leaves {layer.name} to Keras, as it now has {reason}")
-            return None
-        training = bool(training)
-        if partial_obstacle(layer, training=training, masked=mask is not None) or _is_exporting():
-            return None
+        outcome = reason or self.serve(*arguments)
+        if outcome is _UNUSUAL_FORM:
+            warn(f"cyops.keras leaves {layer.name} to Keras, for {outcome}")
+        return type(layer).inner_loop(layer, *arguments) if type(outcome) is str else outcome
+
+    def serve(self, x: Any, initial_state: Any, mask: Any, training: Any) -> Any:
+        """The results, or the reason to leave the call to Keras. The layer has no `obstacle`."""
+        layer, cell, training = self.layer, self.layer.cell, bool(training)
+        state, mask = keras.tree.flatten(initial_state), keras.tree.flatten(mask)[0]
+        if reason := partial_obstacle(layer, training=training, masked=mask is not None):
+            return reason
+        if _is_exporting():
+            return "an export"
         if not _has_usual_form(cell, x, state, mask):
-            warn(
-                f"cyops.keras leaves {layer.name} to Keras, for its input's, mask's or state's form"
-            )
-            return None
+            return _UNUSUAL_FORM
         weights = _weights(cell)
         x, *state = [ops.cast(part, weights[0].dtype) for part in (x, *state)]
         if training and cell.dropout:
@@ -155,8 +161,8 @@ class InnerLoop:
         mask = None if mask is None else ops.cast(mask, "bool")
         inputs = [x, ops.ones((1, 1), "bool") if mask is None else mask, *weights, *state]
         if bridge.needs_own_loop(inputs):
-            return None
-        loop = _loop_of(layer, self.may_round)
+            return "a tracer, autocast or another device"
+        loop = _loop_of(layer, setting.may_round if self.may_round is None else self.may_round)
         results = bridge.run(loop, inputs, training)
         last = _last_output(loop, results[0], mask)
         return (

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._arrays import empty
 from ..torch._bridge.operator import is_training
+from ..torch._bridge.private import outside_graphs
 from ..torch._bridge.tensors import adopt_thread_limit, view
 from ..torch._bridge.tracing import needs_standard_operators
 from ._arrays import Loop, refuse_second_derivative
@@ -40,7 +41,7 @@ class _Node(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @torch.compiler.disable
+    @outside_graphs
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() or needs_standard_operators(upstream):  # create_graph, or vmap
             refuse_second_derivative()
@@ -51,6 +52,6 @@ class _Node(torch.autograd.Function):
         return None, grad_x, None, *others
 
 
-@torch.compiler.disable
+@outside_graphs
 def run(loop: Loop, inputs: list[Any], training: bool) -> Sequence[Any]:
     return _Node.apply(loop, *inputs) if is_training(inputs) else _forward(loop, inputs, False)[:-1]

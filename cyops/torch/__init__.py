@@ -1,12 +1,16 @@
 """Modules in place of torch.nn's, pytorch-crf's and mamba_ssm's, and ragged operators."""
 
+# Under `cyops.enable` this import ends by importing our modules, so none may be under way.
+import torch as _torch  # noqa: F401
+
 from ._classes import _new_module
+from ._compare import compare
 from ._convert import convert, quantize, revert
 from ._crf import CRF
 from ._ctc import ctc_loss
 from ._ctc_module import CTCLoss
+from ._frozen.packed import _FrozenWeight
 from ._mamba import Mamba
-from ._recurrent.frozen import _FrozenWeight
 from ._recurrent.modules import GRU, LSTM, RNN
 from ._row_conv import row_conv
 from ._scans import linear_scan, selective_scan, selective_scan_fn
@@ -18,6 +22,7 @@ __all__ = [
     "RNN",
     "CTCLoss",
     "Mamba",
+    "compare",
     "convert",
     "ctc_loss",
     "linear_scan",

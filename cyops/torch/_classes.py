@@ -1,4 +1,4 @@
-"""Classes made at run time, with one of our modules beneath a library's subclass, or frozen."""
+"""Classes made at run time: one of our modules beneath a library's subclass, or frozen."""
 
 import copyreg
 from functools import cache
@@ -7,7 +7,10 @@ from typing import Any, SupportsIndex
 import torch
 
 from ._ctc_module import CTCLoss
-from ._recurrent.frozen import Frozen
+from ._frozen.linear import FrozenLinear
+from ._frozen.packed import Frozen
+from ._frozen.recurrent import FrozenRecurrence
+from ._libraries.seams import converted_class, loaded_classes
 from ._recurrent.modules import GRU, LSTM, RNN
 
 OURS: dict[type, type] = {
@@ -30,17 +33,25 @@ class _Made(torch.nn.Module):
         return make, arguments, *state
 
 
+def known_base(kind: type) -> Any:
+    """The class of torch.nn's or of another library that this is or extends, if we replace it."""
+    known = (*OURS, torch.nn.Linear, *loaded_classes())
+    return next((base for base in known if issubclass(kind, base)), None)
+
+
 @cache
 def class_for(original: type, frozen: bool) -> type:
-    """What takes the place of a class of torch.nn's, or of a subclass."""
-    ours = next(ours for theirs, ours in OURS.items() if issubclass(original, theirs))
-    if not frozen and (original in OURS or issubclass(original, ours)):
-        return OURS.get(original, original)
-    in_front = [] if original in OURS else [original]
-    bases = (*in_front, _Made, *[Frozen] * frozen, ours)
-    made = type(
-        original.__name__, bases, {"__module__": "cyops.torch", "__doc__": original.__doc__}
-    )
+    """What takes the place of a class that has a `known_base`."""
+    base = known_base(original)
+    if base in OURS:
+        if not frozen and (original is base or issubclass(original, OURS[base])):
+            return OURS.get(original, original)
+        ours = [*[FrozenRecurrence] * frozen, OURS[base]]
+    else:
+        ours = [FrozenLinear if base is torch.nn.Linear else converted_class(base)]
+    in_front = [] if original is base else [original]
+    members = {"__module__": "cyops.torch", "__doc__": original.__doc__}
+    made = type(original.__name__, (*in_front, _Made, *ours), members)
     ORIGINALS[made] = original
     return made
 

@@ -6,6 +6,7 @@ The standard operators here take emissions of (steps, batch, tags), and tags and
 
 from collections.abc import Sequence
 from itertools import pairwise
+from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -17,13 +18,15 @@ from .._checks import Array, check_shape, choice, integer
 from .._kernels import host
 from .._lod import Indices, layout_of
 from .._ops.crf import Chains, checked_path
+from .._process.report import open_reports
 from .._ragged import rows_of_mask
 from ._bridge.operator import Call, Operator
+from ._bridge.private import outside_graphs
 from ._bridge.tensors import adopt_thread_limit, as_tensor, borrow, copies, copy, in_one_dtype
-from ._bridge.tracing import Leaf, outside_graphs, refuse_recording
+from ._bridge.tracing import Leaf, refuse_recording
 from ._ctc import IMPOSSIBLE
 
-_REDUCTIONS = ("none", "sum", "mean", "token_mean")
+REDUCTIONS = ("none", "sum", "mean", "token_mean")
 _SHARED = ("transitions", "start_transitions", "end_transitions")
 # The private methods that each public one of pytorch-crf's calls, and ours does not.
 _HELPERS = {
@@ -71,7 +74,7 @@ def _log_likelihood(scores: list[Tensor], tags: Tensor, mask: Tensor) -> Tensor:
     return torch.where(is_settled, -torch.inf, score - log_z) + nan_or_zero
 
 
-def _best_paths(scores: list[Tensor], mask: Tensor) -> list[list[int]]:
+def _standard_paths(scores: list[Tensor], mask: Tensor) -> list[list[int]]:
     emissions, transitions, start, end = scores
     logs = emissions.new_zeros(emissions.shape[1:])
     has_begun, choices = mask.new_zeros(mask.shape[1], 1), []
@@ -147,13 +150,8 @@ class _LogLikelihood(Operator):
 _LOG_LIKELIHOOD = _LogLikelihood("CRF", _Indices, _Options)
 
 
-def _checked_call(module: "CRF", method: str, emissions: Any, mask: Any, tags: Any) -> Call:
-    for name in _HELPERS[method]:
-        if getattr(type(module), name) is not _refuse_helper or name in module.__dict__:
-            raise TypeError(
-                f"cyops.torch.CRF.{method} would not call your {name}, as pytorch-crf's does; "
-                f"override {method} instead"
-            )
+def checked_call(module: Any, emissions: Any, mask: Any, tags: Any) -> Call:
+    """Of our module or pytorch-crf's. A mask or the tags may be None."""
     scores = in_one_dtype({"emissions": emissions, **{n: getattr(module, n) for n in _SHARED}})
     shape, count = tuple(emissions.shape), module.num_tags
     if len(shape) != 3 or shape[2] != count:
@@ -162,10 +160,39 @@ def _checked_call(module: "CRF", method: str, emissions: Any, mask: Any, tags: A
     for name, value in [("mask", mask), ("tags", tags)]:
         if isinstance(value, Tensor):
             check_shape(name, value, shape[:2])
-        elif value is not None or (name, method) == ("tags", "forward"):
+        elif value is not None:
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     indices = _Indices(None if mask is None else mask.bool(), tags)
     return Call(scores, indices, _Options(bool(module.batch_first)))
+
+
+def log_likelihood(call: Call, reduction: str) -> Tensor:
+    (result,), (mask, tags) = _LOG_LIKELIHOOD(call), call.indices
+    if reduction == "token_mean":
+        return result.sum() / (tags.numel() if mask is None else mask.sum())
+    return result if reduction == "none" else getattr(result, reduction)()
+
+
+def best_paths(call: Call) -> list[list[int]]:
+    if not _LOG_LIKELIHOOD.takes(call.inputs[0], [*call.inputs, call.indices.mask]):
+        with torch.no_grad():
+            return _standard_paths(*_time_major(call)[:2])
+    adopt_thread_limit()
+    began = perf_counter()
+    chains, _ = _ragged(call, copies(call.indices.mask))
+    tags = chains.decode()[0].tolist()
+    if open_reports:
+        _LOG_LIKELIHOOD.report(call, began, 1)
+    return [tags[start:stop] for start, stop in pairwise(chains.layout.starts.tolist())]
+
+
+def _check_helpers(module: "CRF", method: str) -> None:
+    for name in _HELPERS[method]:
+        if getattr(type(module), name) is not _refuse_helper or name in module.__dict__:
+            raise TypeError(
+                f"cyops.torch.CRF.{method} would not call your {name}, as pytorch-crf's does; "
+                f"override {method} instead"
+            )
 
 
 def _refuse_helper(*_: Any, **__: Any) -> NoReturn:
@@ -197,7 +224,7 @@ class CRF(Leaf):
             torch.nn.init.uniform_(scores, -0.1, 0.1)
 
     def extra_repr(self) -> str:
-        return f"num_tags={self.num_tags}"
+        return f"num_tags={self.num_tags}, cyops=float"
 
     def forward(
         self, emissions: Tensor, tags: Tensor, mask: Tensor | None = None, reduction: str = "sum"
@@ -206,11 +233,11 @@ class CRF(Leaf):
 
         `reduction` is "none", "sum", "mean" over the sequences or "token_mean" over their steps.
         """
-        reduction = choice("reduction", reduction, _REDUCTIONS)
-        (result,) = _LOG_LIKELIHOOD(_checked_call(self, "forward", emissions, mask, tags))
-        if reduction == "token_mean":
-            return result.sum() / (tags.numel() if mask is None else mask.bool().sum())
-        return result if reduction == "none" else getattr(result, reduction)()
+        reduction = choice("reduction", reduction, REDUCTIONS)
+        _check_helpers(self, "forward")
+        if tags is None:
+            raise TypeError("tags must be a tensor, got NoneType")
+        return log_likelihood(checked_call(self, emissions, mask, tags), reduction)
 
     @outside_graphs
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
@@ -220,11 +247,5 @@ class CRF(Leaf):
             "model as far as its emissions, and call decode on the graph's results",
             [emissions],
         )
-        call = _checked_call(self, "decode", emissions, mask, None)
-        if not _LOG_LIKELIHOOD.takes(call.inputs[0], [*call.inputs, mask]):
-            with torch.no_grad():
-                return _best_paths(*_time_major(call)[:2])
-        adopt_thread_limit()
-        chains, _ = _ragged(call, copies(call.indices.mask))
-        tags = chains.decode()[0].tolist()
-        return [tags[start:stop] for start, stop in pairwise(chains.layout.starts.tolist())]
+        _check_helpers(self, "decode")
+        return best_paths(checked_call(self, emissions, mask, None))

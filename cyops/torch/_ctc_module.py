@@ -151,7 +151,7 @@ def _are_lengths(value: Any) -> bool:
     return is_dense(value, _INTEGER_DTYPES)
 
 
-def _has_usual_form(module: Any, log_probs: Any, targets: Any, *lengths: Any) -> bool:
+def has_usual_form(log_probs: Any, targets: Any, *lengths: Any) -> bool:
     return (
         isinstance(targets, Tensor)
         and is_dense(targets, [targets.dtype])
@@ -160,9 +160,28 @@ def _has_usual_form(module: Any, log_probs: Any, targets: Any, *lengths: Any) ->
         and targets.ndim in (1, 2)
         and _are_lengths(lengths[0])
         and _are_lengths(lengths[1])
-        and type(module.blank) is int
-        and module.reduction in ("none", "mean", "sum")
     )
+
+
+def loss_on_kernels(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int,
+    reduction: str,
+    zero_infinity: bool,
+) -> Tensor:
+    scores = checked("log_probs", log_probs)
+    if scores.ndim == 2:
+        scores = scores.unsqueeze(1)
+    indices = _Indices(targets.long(), input_lengths, target_lengths)
+    (loss,) = _PADDED_CTC.run(Call([scores], indices, CTCOptions(blank, zero_infinity)))
+    if reduction == "mean":
+        return (loss / as_tensor(target_lengths).reshape(-1).clamp(min=1)).mean()
+    if reduction == "sum":
+        return loss.sum()
+    return loss if log_probs.ndim == 3 else loss.squeeze(0)
 
 
 class CTCLoss(Leaf, torch.nn.CTCLoss):
@@ -176,16 +195,12 @@ class CTCLoss(Leaf, torch.nn.CTCLoss):
             "cyops.torch.CTCLoss cannot be exported, nor can PyTorch's own, which "
             "cyops.torch.revert gives back; cyops.torch.ctc_loss can"
         )
-        if not (_PADDED_CTC.takes(log_probs, arguments) and _has_usual_form(self, *arguments)):
+        is_usual = type(self.blank) is int and self.reduction in ("none", "mean", "sum")
+        if not (
+            _PADDED_CTC.takes(log_probs, arguments) and is_usual and has_usual_form(*arguments)
+        ):
             return run_standard("CTCLoss", super().forward, *arguments)
-        scores = checked("log_probs", log_probs)
-        if scores.ndim == 2:
-            scores = scores.unsqueeze(1)
-        indices = _Indices(targets.long(), input_lengths, target_lengths)
-        options = CTCOptions(self.blank, bool(self.zero_infinity))
-        (loss,) = _PADDED_CTC.run(Call([scores], indices, options))
-        if self.reduction == "mean":
-            return (loss / as_tensor(target_lengths).reshape(-1).clamp(min=1)).mean()
-        if self.reduction == "sum":
-            return loss.sum()
-        return loss if log_probs.ndim == 3 else loss.squeeze(0)
+        return loss_on_kernels(*arguments, self.blank, self.reduction, bool(self.zero_infinity))
+
+    def extra_repr(self) -> str:
+        return "cyops=float"

@@ -26,6 +26,13 @@ def _is_plain(conv: Any, taps: int) -> bool:
     return form == ((taps,), (taps - 1,), (1,), (1,), "zeros") and conv.groups == conv.in_channels
 
 
+def causal_convolution(conv: Any, x: Tensor, lod: Any) -> Tensor:
+    """By the weight and bias of a depthwise `Conv1d`, over ragged or batch-first x."""
+    weight = conv.weight.squeeze(1).t().contiguous()
+    y = row_conv(x.contiguous(), lod, weight, past=len(weight) - 1, batch_first=True)
+    return y if conv.bias is None else y + conv.bias
+
+
 class Mamba(Leaf):
     """In place of `mamba_ssm.Mamba`, with its arguments, parameters, initialisation and cache.
 
@@ -85,6 +92,9 @@ class Mamba(Leaf):
         # Models and training scripts that were written for mamba_ssm look for these marks.
         vars(self.dt_proj.bias)["_no_reinit"] = True
         vars(self.A_log)["_no_weight_decay"] = vars(self.D)["_no_weight_decay"] = True
+
+    def extra_repr(self) -> str:
+        return "cyops=float"
 
     def forward(
         self,
@@ -193,6 +203,4 @@ class Mamba(Leaf):
             if x.shape[1] == 0:  # which PyTorch's convolution refuses
                 return x
             return self.act(conv(x.transpose(1, 2))[..., : x.shape[1]].transpose(1, 2)).to(x.dtype)
-        weight = conv.weight.squeeze(1).t().contiguous()
-        y = row_conv(x.contiguous(), lod, weight, past=self.d_conv - 1, batch_first=True)
-        return self.act(y if conv.bias is None else y + conv.bias).to(x.dtype)
+        return self.act(causal_convolution(conv, x, lod)).to(x.dtype)

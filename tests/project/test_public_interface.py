@@ -117,6 +117,9 @@ SIGNATURES = {
     "set_num_threads": "n",
     "get_num_threads": "",
     "show_config": "",
+    "enable": "precision=None",
+    "disable": "",
+    "profile": "",
     "FusionLSTMGradients": "x weight_x weight_h bias h0 c0",
     "FusionGRUGradients": "x weight_x weight_h bias h0",
     "RNNGradients": "x hx flatten_weights",
@@ -129,7 +132,8 @@ FORWARD = "self input hx=None * lengths=None"
 DOORS = {
     "torch": {
         "convert": "model * subclasses=None precision=None",
-        "quantize": "model dtype * input_dtype=None subclasses=None",
+        "quantize": "model dtype * input_dtype=None subclasses=None linear=False",
+        "compare": "model run",
         "revert": "model",
         "LSTM.forward": FORWARD,
         "GRU.forward": FORWARD,

@@ -60,7 +60,8 @@ def test_against_pytorch_crf(dtype, batch_first, mask, reduction):
 def test_a_seed_gives_pytorch_crfs_parameters():
     torchcrf = pytest.importorskip("torchcrf")
     ours, theirs = [(torch.manual_seed(0), kind(4))[1] for kind in (CRF, torchcrf.CRF)]
-    assert [*ours.state_dict()] == [*theirs.state_dict()] and repr(ours) == repr(theirs)
+    assert [*ours.state_dict()] == [*theirs.state_dict()]
+    assert repr(ours) == f"{repr(theirs)[:-1]}, cyops=float)"
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 

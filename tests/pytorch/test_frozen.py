@@ -120,7 +120,7 @@ def test_libraries_may_look_at_the_weights(weights):
         with mode():
             tolerance = 0.01 if weights == "int8" else 1e-4
             torch.testing.assert_close(ours.to("cpu")(x), theirs(x), rtol=0, atol=tolerance)
-    assert f"frozen={weights}" in repr(ours)
+    assert f"cyops=frozen {weights}" in repr(ours)
     assert repr(ours.rnn.weight_ih_l0) == repr(theirs.rnn.weight_ih_l0)
 
 
@@ -399,7 +399,7 @@ def test_copies_and_pickles(weights):
 
 def test_a_stored_pickle_loads():
     model, x, want = torch.load(SAVED / "frozen_modules.pt", weights_only=False)
-    assert "frozen=int8" in repr(model[0]) and isinstance(model[1], cyops.torch.LSTM)
+    assert "cyops=frozen int8" in repr(model[0]) and isinstance(model[1], cyops.torch.LSTM)
     assert_match([module(x) for module in model], want)
 
 

@@ -38,7 +38,9 @@ def through_a_file(model):
 def test_its_methods_stay_in_front(make):
     theirs = make()
     ours = convert(deepcopy(theirs), subclasses=True)
-    assert isinstance(ours, type(theirs)) and repr(ours) == repr(theirs)
+    assert isinstance(ours, type(theirs)) and repr(ours).replace(", cyops=float", "") == repr(
+        theirs
+    )
     assert runs_on_the_kernels(ours) and not runs_on_the_kernels(theirs)
     assert_same_training(ours, theirs, *random_input(ours))
     assert type(convert(ours, subclasses=True)) is type(convert(make(), subclasses=True))
@@ -116,7 +118,7 @@ def test_a_frozen_subclass(make):
     assert type(quantize(ours, "int8", subclasses=False)) is converted
     quantize(ours, "float32")  # converting it was consent enough
     for module in (ours, deepcopy(ours), through_a_file(ours).to("cpu")):
-        assert isinstance(module, type(theirs)) and "frozen=float32" in repr(module)
+        assert isinstance(module, type(theirs)) and "cyops=frozen float32" in repr(module)
         assert_match(module(x), theirs(x))
     other = make()
     ours.load_state_dict(other.state_dict(), assign=True)

@@ -138,7 +138,7 @@ def test_the_same_seed_gives_the_same_module(name):
         built.append(getattr(library, kind)(5, 19, **config))
     ours, theirs = built
     assert isinstance(ours, type(theirs))
-    assert repr(ours) == repr(theirs)
+    assert repr(ours) == f"{repr(theirs)[:-1]}, cyops=float)"
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     theirs.load_state_dict(ours.state_dict())
 

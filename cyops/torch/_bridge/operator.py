@@ -7,15 +7,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from operator import attrgetter
+from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from ..._checks import Array
-from .private import dynamo_callback, is_followed
-from .tensors import adopt_thread_limit, as_tensor, copies, suits_kernels
-from .tracing import PLAIN_TENSORS, needs_standard_operators, outside_graphs, run_standard
+from ..._process.report import open_reports, record
+from .private import is_followed, outside_graphs
+from .tensors import DTYPE_NAMES, adopt_thread_limit, as_tensor, copies, suits_kernels
+from .tracing import PLAIN_TENSORS, needs_standard_operators, run_standard, this_thread
 
 _form = attrgetter("shape", "dtype")
 
@@ -74,6 +76,11 @@ class Operator(ABC):
     def standard(self, call: Call) -> Sequence[Tensor]:
         """The results, from PyTorch's standard operators."""
 
+    def report(self, call: Call, start: float, calls: int) -> None:
+        """Adds a pass to the open profiles. A backward pass is no call of its own."""
+        first = call.inputs[0]
+        record(f"{self.name}({first.shape[-1]})", True, DTYPE_NAMES[first.dtype], start, calls)
+
     @staticmethod
     def takes(first: Any, others: Iterable[Any]) -> bool:
         """Whether the kernels can read the `first` tensor, and no tracer must see into them."""
@@ -92,25 +99,29 @@ class Operator(ABC):
             indices = [as_tensor(item) for item in call.indices]
             outputs = self._forward_op(call.inputs, indices, *call.options, training)
             return outputs[:-1] if training else outputs
-        return (self._run_eagerly if dynamo_callback() is None else self._shielded)(call, training)
+        return self._run_eagerly(call, training)
 
+    @outside_graphs
     def _run_eagerly(self, call: Call, training: bool) -> Sequence[Tensor]:
         if any([item is not None for item in call.indices]):  # the caller may reuse its own
             call = Call(call.inputs, self._indices._make(map(copies, call.indices)), call.options)
         return _Node.apply((self, call), *call.inputs) if training else self.outputs(call, False)
 
-    _shielded = outside_graphs(_run_eagerly)
-
     def outputs(self, call: Call, training: bool) -> list[Tensor]:
         adopt_thread_limit()
-        return [*map(torch.from_numpy, self.forward(call, training))]
+        start, arrays = perf_counter(), self.forward(call, training)
+        if open_reports:
+            self.report(call, start, 1)
+        return [*map(torch.from_numpy, arrays)]
 
     def gradients(
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> list[Tensor]:
         """Those that are `needed`, from the kernels."""
         adopt_thread_limit()
-        arrays = self.backward(call, tape, upstream, needed)
+        start, arrays = perf_counter(), self.backward(call, tape, upstream, needed)
+        if open_reports:
+            self.report(call, start, 0)
         return [*map(torch.from_numpy, compress(arrays, needed))]
 
     def standard_gradients(
@@ -125,7 +136,14 @@ class Operator(ABC):
             inputs = [source.clone() for source in sources]
             for x, numbers in zip(inputs, call.inputs, strict=True):
                 x.detach().copy_(numbers.detach())
-            results = self.standard(call._replace(inputs=inputs))
+            before, this_thread.wants_standard_gradients = (
+                this_thread.wants_standard_gradients,
+                True,
+            )
+            try:
+                results = self.standard(call._replace(inputs=inputs))
+            finally:
+                this_thread.wants_standard_gradients = before
         used = [n for n, g in enumerate(upstream) if g is not None and results[n].requires_grad]
         if not used:
             return [torch.zeros_like(x) for x in compress(inputs, needed)]

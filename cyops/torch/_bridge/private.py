@@ -1,21 +1,45 @@
 """All that cyops needs of PyTorch's private names, in forms that work from PyTorch 2.7 on."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from threading import Thread
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.autograd import forward_ad
 from torch.nn.utils.parametrize import is_parametrized
 
-dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None outside its reach
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 without_subclasses = torch._C.DisableTorchFunctionSubclass
-never_compile_alone = torch._dynamo.eval_frame.skip_code
 has_dispatch_modes = torch._C._len_torch_dispatch_stack
 ctc_forward = torch.ops.aten._ctc_loss
 ctc_backward = torch.ops.aten._ctc_loss_backward
+
+# The next three only mark a function. Their public twins import Dynamo, which takes most of a
+# second.
+_frames = torch._C._dynamo.eval_frame
+
+
+def never_compile_alone(function: Function, *, nor_its_calls: bool = False) -> Function:
+    """Dynamo may inline it, but does not take it up as a frame of its own."""
+    actions = _frames._FrameAction
+    below = actions.SKIP if nor_its_calls else actions.DEFAULT
+    strategy = _frames._FrameExecStrategy(actions.SKIP, below)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def outside_graphs(function: Function) -> Function:
+    """Dynamo breaks its graph at a call of it, and leaves alone all that it calls."""
+    vars(function)["_torchdynamo_disable"] = True
+    return never_compile_alone(function, nor_its_calls=True)
+
+
+def constant_in_graphs(function: Function) -> Function:
+    """Dynamo calls it while it traces, and sets no guard on the result."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def _dispatch_keys() -> int:
@@ -27,9 +51,9 @@ _plain_keys: list[int] = []  # those of a new thread, which is in no mode even i
 _new_thread.join()
 
 
-@torch.compiler.assume_constant_result
+@constant_in_graphs
 def _dynamo_exports() -> bool:
-    return InstructionTranslator.current_tx().export
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export
 
 
 def is_exporting() -> bool:
@@ -48,17 +72,44 @@ def is_followed() -> bool:
     return _dispatch_keys() & ~_plain_keys[0] != 0  # all the others work by adding a key
 
 
-def stored_weights(module: torch.nn.RNNBase) -> dict[str, Any]:
-    """The parameters in PyTorch's order, with None for each weight that is not a parameter."""
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_PYTHON_DISPATCHER = torch._C.DispatchKeySet(torch._C.DispatchKey.PythonDispatcher).raw_repr()
+
+
+def run_composite(operator: Any, arguments: tuple[Any, ...]) -> Any:
+    """What one of ATen's composite operators would do if nobody had given it another kernel."""
+    if _dispatch_keys() & _PYTHON_DISPATCHER:  # for which PyTorch has twins in Python
+        return operator.decompose(*arguments)
+    return operator._op_dk(_COMPOSITE, *arguments)
+
+
+def forget_dispatch(operator: Any) -> None:
+    """The Python dispatcher remembers which of an operator's kernels it chose."""
+    operator._dispatch_cache.clear()
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def stored_weights(module: Any) -> dict[str, Any]:
+    """A recurrent module's or a Linear's parameters in PyTorch's order, with None for each weight
+    that is not a parameter.
+    """
+    if isinstance(module, torch.nn.Linear):
+        has_bias = module._parameters.get("bias", True) is not None
+        return {name: module._parameters.get(name) for name in ("weight", "bias")[: 1 + has_bias]}
     return {name: module._parameters.get(name) for name in module._flat_weights_names}
 
 
-def flat_weights(module: torch.nn.RNNBase) -> dict[str, Any]:
+def flat_weights(module: Any) -> dict[str, Any]:
     """The weights that torch.nn would use now, which a program may have replaced in its list.
 
     One that a parametrisation computes is None. torch.nn would compute it four times.
     """
     weights = stored_weights(module)
+    if isinstance(module, torch.nn.Linear):
+        return weights
     listed = zip(weights.values(), module._flat_weights, module._flat_weight_refs)  # noqa: B905
     are_current = [w is flat and ref is not None and w is ref() for w, flat, ref in listed]
     if all(are_current) or is_parametrized(module):
@@ -68,8 +119,10 @@ def flat_weights(module: torch.nn.RNNBase) -> dict[str, Any]:
 
 
 def with_weights(state: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
-    """A recurrent module's pickled state, with these in place of the parameters of their names."""
+    """A module's pickled state, with these in place of the parameters of their names."""
     parameters = state["_parameters"] | weights
+    if "_flat_weights" not in state:
+        return state | {"_parameters": parameters}
     flat = [*map(parameters.get, state["_flat_weights_names"])]
     return state | {"_parameters": parameters, "_flat_weights": flat}
 

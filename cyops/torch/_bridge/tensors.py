@@ -11,9 +11,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..._kernels import host
 from ..._lod import LoD
-from .private import is_exporting
+from .private import constant_in_graphs, is_exporting
 
 DTYPES = (torch.float32, torch.float64)
+DTYPE_NAMES = dict(zip(DTYPES, ("float32", "float64"), strict=True))
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 _REAL_TYPES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _NUMPY_DTYPES = {getattr(torch, dtype.name): dtype for dtype in map(np.dtype, _REAL_TYPES)}
@@ -105,7 +106,7 @@ def copies(numbers: Any) -> Any:
     return np.array(numbers)
 
 
-@torch.compiler.assume_constant_result
+@constant_in_graphs
 def constant_lengths(lod: LoD) -> tuple[int, ...]:
     """Dynamo sets no guard on the result, so it suits export and not `torch.compile`."""
     return tuple(lod.lengths.tolist())

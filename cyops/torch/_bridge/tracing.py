@@ -7,26 +7,30 @@
 
 from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import Any, NoReturn, TypeVar, cast
+from threading import local
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Proxy
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.proxy import TraceError
 
 from ..._lod import LoD
-from .private import dynamo_callback, is_exporting, is_followed
+from .private import Function, is_exporting, is_followed, outside_graphs
+from .tensors import DTYPES, is_dense
 from .watched import Watched
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+is_compiling = torch.compiler.is_dynamo_compiling
 
-# Dynamo would take up the calls inside a frame that it had given up. This costs a microsecond, so
-# the commonest calls skip it where there is no `dynamo_callback`.
-outside_graphs = torch.compiler.disable
+
+class _ThisThread(local):
+    # While it is set, `torch.lstm` and the like are PyTorch's own even under `cyops.enable`.
+    wants_standard_gradients = False
+
+
+this_thread = _ThisThread()
 
 
 def _has_stand_in(values: Iterable[Any]) -> bool:
@@ -46,9 +50,23 @@ def needs_standard_operators(values: Iterable[Any]) -> bool:
     return is_followed() or _has_stand_in(values)
 
 
+def obstacle(first: Any, values: Iterable[Any]) -> str | None:
+    """Why a library's call on these values must run its own code, in words for a profile.
+
+    `first` is the tensor that gives the call its dtype and device.
+    """
+    if is_followed() or _has_stand_in((first, *values)):
+        return "a tracer, a transform or a tensor subclass"
+    if not is_dense(first, DTYPES):
+        return f"{str(first.dtype).removeprefix('torch.')} on {first.device.type}"
+    if not is_compiling() and this_thread.wants_standard_gradients:
+        return "second derivatives"
+    return None
+
+
 def are_readable(values: Iterable[Any]) -> bool:
     """Whether Python may read these tensors and branch on their numbers, as nothing follows it."""
-    return not (torch.compiler.is_dynamo_compiling() or needs_standard_operators(values))
+    return not (is_compiling() or needs_standard_operators(values))
 
 
 def graph_takes_any_length() -> bool:
@@ -58,7 +76,7 @@ def graph_takes_any_length() -> bool:
 
 def run_standard(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a function of standard operators, and answers for their refusals under a tracer."""
-    if torch.compiler.is_dynamo_compiling() or not needs_standard_operators(arguments):
+    if is_compiling() or not needs_standard_operators(arguments):
         return function(*arguments)
     try:
         return function(*arguments)
@@ -75,14 +93,14 @@ def by_compiler(in_graph: Callable[..., Any], eagerly: Callable[..., Any]) -> Ca
     Dynamo gives up on a frame that holds such a module unless `allow_rnn` is set, so the choice
     must be made in that very frame.
     """
-    shielded = outside_graphs(eagerly)
+    outside_graphs(eagerly)
 
     def forward(self: Any, input: Any, hx: Any = None, *_: Any, lengths: Any = None) -> Any:
         """`lengths` goes with padded input, as if that were packed and the result padded again."""
         lengths = given_lengths(_, lengths, "input and hx")
-        if torch.compiler.is_dynamo_compiling():
+        if is_compiling():
             return in_graph(self, input, hx, lengths)
-        return (eagerly if dynamo_callback() is None else shielded)(self, input, hx, lengths)
+        return eagerly(self, input, hx, lengths)
 
     return forward
 
@@ -105,9 +123,14 @@ def refuse_export(message: str) -> None:
 
 def refuse_recording(message: str, values: Iterable[Any]) -> None:
     """For a result that is no tensor, which a graph would hold as a constant for every input."""
-    is_recorded = is_followed() and (torch.jit.is_tracing() or get_proxy_mode() is not None)
-    if is_recorded or _fx_tracer(values) is not None:
+    if (is_followed() and _is_recorded()) or _fx_tracer(values) is not None:
         raise RuntimeError(message)
+
+
+def _is_recorded() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # which is slow to import
+
+    return torch.jit.is_tracing() or get_proxy_mode() is not None
 
 
 def _fx_tracer(values: Iterable[Any]) -> Any:
@@ -158,6 +181,6 @@ class Leaf(torch.nn.Module):
         return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
 
     def __prepare_scriptable__(self) -> NoReturn:
-        if isinstance(self, (torch.nn.RNNBase, torch.nn.CTCLoss)):
+        if isinstance(self, (torch.nn.RNNBase, torch.nn.CTCLoss, torch.nn.Linear)):
             _refuse_scripting("use torch.nn's class, which cyops.torch.revert gives back")
         _refuse_scripting()

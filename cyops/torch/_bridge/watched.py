@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.nn import Parameter
 
-from .private import base_of, count_writes, never_compile_alone, without_subclasses
+from .private import base_of, count_writes, never_compile_alone, outside_graphs, without_subclasses
 
 
-@torch.compiler.disable
+@outside_graphs
 def _follow_up(function: Any, given: list[Any], result: Any) -> None:
     """Counts a write that PyTorch does not, and guards the views that `function` has made."""
     is_collective = str(getattr(function, "__module__", "")).startswith("torch.distributed")
@@ -87,7 +87,7 @@ class Watched(Tensor):
 
 
 # Compiled as a frame of its own, it would be reused for the getter of any attribute.
-never_compile_alone(Watched.__torch_function__.__code__)
+never_compile_alone(Watched.__torch_function__.__func__)  # type: ignore[attr-defined]
 
 
 @cache

@@ -8,27 +8,34 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from ..._process.switch import setting
 from .._bridge.tensors import checked
 from .batch import Indices
 
 _NO_INDICES = Indices()
 
 
+def may_round(module: torch.nn.RNNBase) -> bool:
+    """As `convert` has set it, or else as `cyops.enable` has."""
+    own = getattr(module, "_cyops_may_round", None)  # `quantize` asks of torch.nn's too
+    return setting.may_round if own is None else own
+
+
 def options_of(module: torch.nn.RNNBase, hx: Any) -> tuple[Any, ...]:
     """The fields of `Options`."""
-    may_round = getattr(module, "_cyops_may_round", False)  # `quantize` asks of torch.nn's too
     return (
         module.mode, int(module.input_size), int(module.hidden_size), int(module.proj_size),
         bool(module.bias), bool(module.bidirectional), bool(module.batch_first), hx is not None,
-        may_round or torch.is_autocast_enabled("cpu"), int(module.num_layers),
+        may_round(module) or torch.is_autocast_enabled("cpu"), int(module.num_layers),
     )  # fmt: skip
 
 
-def drops_out(module: torch.nn.RNNBase) -> bool:
-    return module.training and module.dropout > 0 and module.num_layers > 1
+def dropout_of(module: torch.nn.RNNBase) -> float:
+    """The rate between its layers now."""
+    return module.dropout if module.training and module.num_layers > 1 else 0
 
 
-def _checked_input(x: Any, dtype: torch.dtype) -> Tensor:
+def checked_input(x: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(x, Tensor) and x.dtype != dtype:
         if not (x.is_floating_point() and torch.is_autocast_enabled("cpu")):
             raise ValueError(f"input must have the weights' dtype, {dtype}, got {x.dtype}")
@@ -52,7 +59,7 @@ def state_parts(mode: str, hx: Any) -> list[Any]:
 def checked_data(mode: str, sequences: Any, hx: Any, dtype: torch.dtype) -> list[Tensor]:
     """x and the parts of the state."""
     x = sequences.data if isinstance(sequences, PackedSequence) else sequences
-    x, names = _checked_input(x, dtype), ["hx[0]", "hx[1]"] if mode == "LSTM" else ["hx"]
+    x, names = checked_input(x, dtype), ["hx[0]", "hx[1]"] if mode == "LSTM" else ["hx"]
     return [x, *map(checked, names, state_parts(mode, hx))]
 
 

@@ -33,6 +33,15 @@ class Options(NamedTuple):
     may_round: bool
     layers: int  # that the call runs
     first_layer: int = 0
+    later_layers: int = 0  # of the module, which other calls run
+
+
+@lru_cache(maxsize=256)
+def label(mode: str, inputs: int, units: int, projected: int, layers: int, both_ways: bool) -> str:
+    """A kind and size of module, for a profile."""
+    parts = [str(inputs), str(units), *[f"{layers} layers"] * (layers > 1)]
+    parts += ["bidirectional"] * both_ways + [f"projected to {projected}"] * (projected > 0)
+    return f"{mode.partition('_')[0]}({', '.join(parts)})"
 
 
 class Indices(NamedTuple):
@@ -66,6 +75,9 @@ class Model:
             if layer in layers
         }
         self.features = spec.cell_shapes(layers.start)["weight_ih"][1]
+        sizes: Any = options.input_size, options.hidden_size, options.proj_size
+        depth = layers.stop + options.later_layers
+        self.label = label(options.mode, *sizes, depth, options.bidirectional)
         self.formulas, self.state_sizes = spec.formulas(), spec.state_sizes
         self.first_weight = 1 + len(self.state_sizes) * options.has_state  # among the inputs
         sizes = options.hidden_size, spec.output_size

@@ -3,12 +3,15 @@
 It keeps no tensor's memory or address. Anything unusual or wrong is left to the general way.
 """
 
+from time import perf_counter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..._arrays import empty
 from ..._kernels import kernels_for
+from ..._process.report import open_reports, record
 from ..._recurrent.stack import Stack
 from ..._threads import get_num_threads
 from .._bridge.operator import is_plain_inference
@@ -17,12 +20,15 @@ from .batch import full_batches, h_and_c
 
 
 def run_frame(
-    options: tuple[Any, ...], x: Any, hx: Any, weights: list[Any], stack: Stack | None = None
-) -> Any:
-    """The module's results, or None. A frozen module gives its stack in place of weights."""
-    given = () if hx is None else hx if type(hx) is tuple and len(hx) == 2 else (hx,)
+    options: tuple[Any, ...], x: Any, given: Any, weights: list[Any], stack: Stack | None = None
+) -> list[Tensor] | None:
+    """y and the parts of the final state, from the `given` parts of the first, or None.
+
+    A frozen module passes its stack in place of weights, and reports the call itself.
+    """
     if not is_plain_inference([x, *given, *weights]):
         return None
+    start = perf_counter()
     try:
         x = borrow(x)
         batch = full_batches[x.shape, options]
@@ -46,5 +52,15 @@ def run_frame(
         layers, kernels.Schedule(batch.layout), x=x, outputs=[y] * len(layers), h=h, c=c,
         trace=None, tape=None, threads=get_num_threads(),
     )  # fmt: skip
-    final = tuple(map(torch.from_numpy, state))
-    return torch.from_numpy(y), final[0] if c is None else final
+    if open_reports and stack is None:
+        record(model.label, True, f"float{8 * y.itemsize}", start)
+    return [*map(torch.from_numpy, (y, *state))]
+
+
+def run_module_frame(
+    options: tuple[Any, ...], x: Any, hx: Any, weights: list[Any], stack: Stack | None = None
+) -> Any:
+    """The same with a module's arguments and results."""
+    given = () if hx is None else hx if type(hx) is tuple and len(hx) == 2 else (hx,)
+    results = run_frame(options, x, given, weights, stack)
+    return results and (results[0], results[1] if len(results) == 2 else (results[1], results[2]))

@@ -11,9 +11,17 @@ from .._bridge.operator import Call, is_training
 from .._bridge.private import flat_weights
 from .._bridge.tensors import checked
 from .._bridge.tracing import Leaf, are_readable, by_compiler, run_standard
-from .arguments import checked_data, drops_out, indices_of, module_results, options_of, state_parts
-from .batch import Options
-from .frame import run_frame
+from .arguments import (
+    checked_data,
+    dropout_of,
+    indices_of,
+    may_round,
+    module_results,
+    options_of,
+    state_parts,
+)
+from .batch import Indices, Options
+from .frame import run_module_frame
 from .operator import RECURRENCE
 from .standard import run_masked, run_packed
 
@@ -44,17 +52,28 @@ def _run_with_dropout(run: _Runner, call: Call, first_weight: int, rate: float) 
             x = torch.dropout(x, rate, True)
         own_state = [part[layer * directions : (layer + 1) * directions] for part in state]
         own_weights = weights[layer * count : (layer + 1) * count]
-        own_options = options._replace(batch_first=False, first_layer=layer, layers=1)
+        own_options = options._replace(
+            batch_first=False, first_layer=layer, layers=1, later_layers=options.layers - layer - 1
+        )
         x, *final = run(Call([x, *own_state, *own_weights], call.indices, own_options))
         finals.append(final)
     y = x.transpose(0, 1) if transposed else x
     return [y, *[torch.cat(parts) for parts in zip(*finals, strict=True)]]
 
 
-def _run_layers(module: Any, run: _Runner, call: Call, first_weight: int) -> Sequence[Tensor]:
-    if drops_out(module):
-        return _run_with_dropout(run, call, first_weight, module.dropout)
+def _run_layers(run: _Runner, call: Call, first_weight: int, dropout: float) -> Sequence[Tensor]:
+    if dropout > 0 and call.options.layers > 1:
+        return _run_with_dropout(run, call, first_weight, dropout)
     return run(call)
+
+
+def run_on_kernels(
+    data: list[Tensor], weights: list[Tensor], indices: Indices, options: Options, dropout: float
+) -> Sequence[Tensor]:
+    """y and the parts of the final state. `data` has x and the parts of the first, checked."""
+    if is_training(data + weights) and not all([w.requires_grad for w in weights]):
+        data = [part.clone() for part in data]  # torch.nn lets these change meanwhile
+    return _run_layers(RECURRENCE.run, Call(data + weights, indices, options), len(data), dropout)
 
 
 def overridden_helpers(kind: type) -> list[str]:
@@ -83,7 +102,8 @@ def _hand_over(module: Any, sequences: Any, hx: Any, lengths: Any, weights: Any)
         module.check_input(sequences, None)
     inputs = [sequences, *state, *_computed(module, weights)]
     call = Call(inputs, indices, Options(*options_of(module, hx)))
-    y, final = module_results(sequences, _run_layers(module, run_masked, call, 1 + len(state)))
+    results = _run_layers(run_masked, call, 1 + len(state), dropout_of(module))
+    y, final = module_results(sequences, results)
     return y, module.permute_hidden(final, None)
 
 
@@ -104,10 +124,9 @@ def _forward(module: Any, sequences: Any, hx: Any, lengths: Any, named: Any, opt
 
     weights = [*map(checked, named, weights)]
     data = checked_data(module.mode, sequences, hx, weights[0].dtype)
-    if is_training(data + weights) and not all([w.requires_grad for w in weights]):
-        data = [part.clone() for part in data]  # torch.nn lets these change meanwhile
-    call = Call(data + weights, indices_of(sequences, lengths), Options(*options))
-    return module_results(sequences, _run_layers(module, RECURRENCE.run, call, len(data)))
+    indices = indices_of(sequences, lengths)
+    results = run_on_kernels(data, weights, indices, Options(*options), dropout_of(module))
+    return module_results(sequences, results)
 
 
 def _forward_in_graph(module: Any, sequences: Any, hx: Any, lengths: Any) -> tuple[Any, Any]:
@@ -116,8 +135,8 @@ def _forward_in_graph(module: Any, sequences: Any, hx: Any, lengths: Any) -> tup
 
 def _forward_eagerly(module: Any, sequences: Any, hx: Any, lengths: Any) -> tuple[Any, Any]:
     weights, options = flat_weights(module), options_of(module, hx)
-    is_plain = lengths is None and not (drops_out(module) or needs_own_forward(module))
-    results = is_plain and run_frame(options, sequences, hx, [*weights.values()])
+    is_plain = lengths is None and not (dropout_of(module) or needs_own_forward(module))
+    results = is_plain and run_module_frame(options, sequences, hx, [*weights.values()])
     return results or _forward(module, sequences, hx, lengths, weights, options)
 
 
@@ -125,9 +144,15 @@ class OnKernels(Leaf, torch.nn.RNNBase):
     """A library's subclass may stand in front, so helpers are functions or have our prefix."""
 
     _cyops_overrides_helpers = False
-    _cyops_may_round = False  # on the class, as torch.compile does not guard a missing attribute
+    _cyops_may_round = None  # on the class, as torch.compile does not guard a missing attribute
 
     forward = by_compiler(_forward_in_graph, _forward_eagerly)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, cyops={self._cyops_precision()}"
+
+    def _cyops_precision(self) -> str:
+        return "int16" if may_round(self) else "float"
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ..._arrays import empty
 from ..._checks import Array, clean
+from ..._process.report import record
 from ..._recurrent.stack import Stack
 from .._bridge.operator import Call, Operator
-from .._bridge.tensors import borrow, borrow_cells, view
+from .._bridge.tensors import DTYPE_NAMES, borrow, borrow_cells, view
 from .batch import Batch, Indices, Options, h_and_c, model_of, x_and_batch
 from .standard import run_masked, run_unmasked
 
@@ -54,6 +55,13 @@ class _Recurrence(Operator):
         )
         grad_weights = [part for cell in cells for part in cell if part is not None]
         return [grad_x, *grad_state[: model.first_weight - 1], *grad_weights]
+
+    def report(self, call: Call, start: float, calls: int) -> None:
+        options = call.options
+        rounds = options.may_round and x_and_batch(call)[1].rounds
+        dtype = DTYPE_NAMES[call.inputs[0].dtype]
+        precision = "int16" if rounds and dtype == "float32" else dtype
+        record(model_of(options).label, True, precision, start, 0 if options.first_layer else calls)
 
     def shapes(self, call: Call) -> list[Sequence[Any]]:
         (x, *rest), options, model = call.inputs, call.options, model_of(call.options)

@@ -1,6 +1,6 @@
-"""A recurrent module whose weights are packed into a layer of cyops, and again if they change."""
+"""A module's weights, packed into a layer of cyops, and packed again if they change."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
@@ -8,38 +8,47 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.nn.utils.rnn import PackedSequence
 
-from ..._checks import warn
+from ..._dense.spec import linear_spec
 from ..._layers import recurrent
-from ..._layers.layer import RecurrentLayer
-from ..._recurrent.spec import Spec
-from .._bridge.operator import Call, is_training
+from ..._layers.linear import Linear
+from ..._process.report import open_reports, record
+from .._bridge.operator import is_training
 from .._bridge.private import flat_weights, marks_of, stored_weights, with_weights
-from .._bridge.tensors import DTYPES, adopt_thread_limit, copies, copy, is_dense
-from .._bridge.tracing import are_readable, by_compiler
+from .._bridge.tensors import DTYPES, copy, is_dense
+from .._bridge.tracing import Leaf
 from .._bridge.watched import Watched, unwatch, watch
-from .arguments import checked_data, drops_out, indices_of, module_results, options_of
-from .batch import Indices, Options, h_and_c, model_of, x_and_batch
-from .frame import run_frame
-from .modules import OnKernels, needs_own_forward
+from .._recurrent.arguments import options_of
+from .._recurrent.batch import Options, model_of
+
+NOT_PLAIN = "takes only plain tensors, not subclasses, and no tracer or transform"
 
 
 class Packed(NamedTuple):
     """A layer, and what shows whether it is still that of its module."""
 
-    layer: RecurrentLayer
-    spec: Spec  # of the module's options
+    layer: Any  # a recurrent layer or a Linear
+    spec: Any  # of the module's options
     weights: dict[str, Any]  # held, so that no other tensor gets the identity of one
     marks: list[Any]
     dtype: torch.dtype  # the module's; the layer is float32
 
+    @property
+    def precision(self) -> str:
+        return f"frozen {self.layer._spec.weight_dtype or 'float32'}"
 
-def _spec_of(module: torch.nn.RNNBase) -> Spec:
+    def report(self, label: str, start: float) -> None:
+        if open_reports:
+            record(label, True, self.precision, start)
+
+
+def _spec_of(module: Any) -> Any:
+    if isinstance(module, torch.nn.Linear):
+        return linear_spec(*module.weight.shape[::-1], bias=module.bias is not None)
     return model_of(Options(*options_of(module, None))).spec
 
 
-def quantized_layer(module: torch.nn.RNNBase, path: str, formats: dict[str, Any]) -> RecurrentLayer:
+def quantized_layer(module: Any, path: str, formats: dict[str, Any]) -> Any:
     """Of the weights as they are now. `formats` has its `weight_dtype` and `input_dtype`."""
     weights = flat_weights(module)
     for name, weight in weights.items():
@@ -52,20 +61,22 @@ def quantized_layer(module: torch.nn.RNNBase, path: str, formats: dict[str, Any]
             got = f"{weight.dtype} on {weight.device}"
             raise ValueError(f"{path}.{name} must be float32 or float64 on the CPU, got {got}")
     spec, arrays = _spec_of(module), {name: copy(weight) for name, weight in weights.items()}
+    kind = Linear if spec.kind == "Linear" else getattr(recurrent, spec.kind)
+    formats = {name: value for name, value in formats.items() if name in spec._fields}
     try:
-        return getattr(recurrent, spec.kind)._from_weights(spec.config() | formats, arrays)
+        return kind._from_weights(spec.config() | formats, arrays)
     except ValueError as error:
         raise ValueError(f"in {path}, {error}") from error
 
 
-def _watching(module: torch.nn.RNNBase, layer: RecurrentLayer, weights: dict[str, Any]) -> Packed:
+def _watching(module: Any, layer: Any, weights: dict[str, Any]) -> Packed:
     for weight in weights.values():
         watch(weight)
     marks, _ = marks_of(weights.values(), Watched)
-    return Packed(layer, _spec_of(module), weights, marks, weights["weight_ih_l0"].dtype)
+    return Packed(layer, _spec_of(module), weights, marks, next(iter(weights.values())).dtype)
 
 
-def freeze(module: torch.nn.RNNBase, layer: RecurrentLayer, tied: Collection[str]) -> None:
+def freeze(module: Any, layer: Any, tied: Collection[str]) -> None:
     """All but the change of class. `tied` names the weights that other modules use as floats."""
     packed = _watching(module, layer, flat_weights(module))
     vars(module).update(_cyops_packed=packed, _cyops_tied=[*tied])
@@ -78,13 +89,13 @@ def thaw(module: "Frozen") -> None:
     del module._cyops_packed, module._cyops_tied
 
 
-def _refusal(what: str) -> RuntimeError:
+def refusal(what: str) -> RuntimeError:
     return RuntimeError(
         f"a module that cyops.torch.quantize has frozen {what}; cyops.torch.revert undoes that"
     )
 
 
-def _current(module: "Frozen") -> tuple[Packed, bool]:
+def current(module: "Frozen") -> tuple[Packed, bool]:
     """Its layer, packed anew if a weight has changed, and whether the weights want gradients."""
     packed, weights = module._cyops_packed, flat_weights(module)
     marks, want_gradients = marks_of(weights.values(), Watched)
@@ -97,71 +108,36 @@ def _current(module: "Frozen") -> tuple[Packed, bool]:
     try:
         packed = packed._replace(layer=quantized_layer(module, "module", formats))
     except ValueError as error:
-        raise _refusal(f"cannot pack the weights that it has now: {error}") from error
+        raise refusal(f"cannot pack the weights that it has now: {error}") from error
     vars(module)["_cyops_packed"] = packed
     return packed, is_training([*weights.values()])
-
-
-class _Job(NamedTuple):
-    layer: RecurrentLayer
-    call: Call  # without weights
-
-    def run(self) -> Sequence[Tensor]:
-        stack, dtype = self.layer._stack, self.call.inputs[0].dtype
-        inputs = [part.float() for part in self.call.inputs]
-        x, batch = x_and_batch(self.call._replace(inputs=inputs))
-        state = batch.state(inputs[1:], x.dtype)
-        adopt_thread_limit()
-        y = stack.forward(x, batch.layout, *h_and_c(state))
-        return [torch.from_numpy(array).to(dtype) for array in (y, *state)]
 
 
 class _DeadEnd(torch.autograd.Function):
     """Without a node, the module and all before it would silently get no gradient."""
 
     @staticmethod
-    def forward(ctx: Any, job: _Job, *sources: Tensor) -> Any:
-        return tuple(job.run())
+    def forward(ctx: Any, run: Callable[[], Sequence[Tensor]], *sources: Tensor) -> Any:
+        return tuple(run())
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> NoReturn:
-        raise _refusal(
+        raise refusal(
             "has no backward pass: to train only what follows it, set its requires_grad_(False)"
         )
 
 
-def _forward_eagerly(module: "Frozen", sequences: Any, hx: Any, lengths: Any) -> Any:
-    if needs_own_forward(module):
-        warn("a frozen module that overrides a helper of forward runs in floats, on PyTorch's code")
-        return OnKernels.forward(module, sequences, hx, lengths=lengths)
-    if not are_readable((sequences, hx, lengths)):
-        raise _refusal("takes only plain tensors, not subclasses, and no tracer or transform")
-    if drops_out(module):
-        raise _refusal("has no dropout, so it needs eval()")
-    (packed, want_gradients), options = _current(module), Options(*options_of(module, hx))
-    if model_of(options).spec != packed.spec:  # on which the kernels rely
-        raise _refusal("cannot change its sizes")
-    is_plain = lengths is None and not want_gradients and packed.dtype is torch.float32
-    if results := is_plain and run_frame(options, sequences, hx, [], packed.layer._stack):
-        return results
-
-    x = sequences.data if isinstance(sequences, PackedSequence) else sequences
-    if isinstance(x, Tensor) and not x.is_cpu:
-        raise _refusal(f"runs only on the CPU, got input on {x.device}")
-    data = checked_data(module.mode, sequences, hx, packed.dtype)
-    if any([part.dtype != packed.dtype for part in data]):
-        got = ", ".join(str(part.dtype) for part in data[1:])
-        raise RuntimeError(f"hx must have the input's dtype, {packed.dtype}, got {got}")
-    indices = Indices._make(map(copies, indices_of(sequences, lengths)))
-    job = _Job(packed.layer, Call(data, indices, options))
+def run_without_gradients(
+    run: Callable[[], Sequence[Tensor]], data: list[Tensor], packed: Packed, want_gradients: bool
+) -> Sequence[Tensor]:
     if want_gradients or is_training(data):
-        return module_results(sequences, _DeadEnd.apply(job, *data, *packed.weights.values()))
-    return module_results(sequences, job.run())
+        return _DeadEnd.apply(run, *data, *packed.weights.values())
+    return run()
 
 
-def _refuse_graph(*_: Any) -> NoReturn:
+def refuse_graph(*_: Any) -> NoReturn:
     """`torch.compile` then breaks its graph here, if it may."""
-    raise _refusal("cannot be part of a graph")
+    raise refusal("cannot be part of a graph")
 
 
 def _FrozenWeight(shape: tuple[int, ...], dtype: torch.dtype) -> Parameter:
@@ -186,18 +162,17 @@ class _StandIn:
 _stand_ins: WeakValueDictionary[int, _StandIn] = WeakValueDictionary()
 
 
-class Frozen(OnKernels):
+class Frozen(Leaf):
+    """In front of a module's class. It adds the pickling; a subclass adds `forward`."""
+
     _cyops_packed: Packed
     _cyops_tied: list[str]
 
-    forward = by_compiler(_refuse_graph, _forward_eagerly)
-
-    def extra_repr(self) -> str:
-        dtype = self._cyops_packed.layer.config.get("weight_dtype", "float32")
-        return f"{super().extra_repr()}, frozen={dtype}"
+    def _cyops_precision(self) -> str:
+        return self._cyops_packed.precision
 
     def __getstate__(self) -> dict[str, Any]:
-        packed, _ = _current(self)
+        packed, _ = current(self)
         stand_ins = {
             name: _stand_ins.setdefault(id(weight), _StandIn(weight))
             for name, weight in packed.weights.items()

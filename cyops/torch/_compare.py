@@ -1,0 +1,203 @@
+"""Trying each of cyops's modes on copies of a user's model."""
+
+import random
+import statistics
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .._checks import Array
+from .._process.report import table
+from .._process.switch import profile, setting, turn
+from ._convert import convert, has_subclasses, large_linears, modules_of, quantize, revert
+
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 15
+_TURN_SECONDS = 0.05  # for which a quick `run` is repeated
+_ENOUGH_SECONDS = 10  # after which no more than the least rounds are run
+
+
+class Mode(NamedTuple):
+    """A row of a comparison. The figures are None if the mode failed."""
+
+    code: str
+    seconds: float | None  # of one run
+    speed: float | None  # as times that of stock
+    error: float | None
+    note: str
+
+
+class Comparison(list[Mode]):
+    """The rows that `compare` gives, with stock first. Printing it gives a table."""
+
+    def __repr__(self) -> str:
+        lines = [("Mode", "Seconds", "Speed", "Error", "")]
+        for code, seconds, speed, error, note in self:
+            figures = ("-", "-", "-")
+            if seconds is not None:
+                figures = (f"{seconds:.3g}", f"{speed:.2f}x", f"{error:.1e}" if error else "0")
+            lines.append((code, *figures, note))
+        legend = "The error is that of the worst result, relative to the size of stock's."
+        return f"{table(lines, '<>>><')}\n{legend}"
+
+
+@dataclass
+class _Trial:
+    code: str
+    model: Any = None  # None once it has failed
+    error: float = 0.0
+    note: str = ""
+    seconds: list[float] = field(default_factory=list)
+
+    @contextmanager
+    def attempt(self, may_fail: bool) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not may_fail:
+                raise
+            self.model = None
+            self.note = f"failed: {' '.join(str(error).split()) or type(error).__name__}"
+
+
+def _modes(model: torch.nn.Module) -> list[tuple[Any, tuple[str, ...], dict[str, Any]]]:
+    """Each function, with its arguments after the model."""
+    shared = {"subclasses": True} if has_subclasses(model) else {}
+    is_recurrent = any(isinstance(module, torch.nn.RNNBase) for module in model.modules())
+    modes: list[Any] = [(convert, (), shared)]
+    if is_recurrent:
+        modes.append((convert, (), {"precision": "int16", **shared}))
+    for linear in [*[{}] * is_recurrent, *[{"linear": True}] * bool(large_linears(model))]:
+        modes += [(quantize, (dtype,), shared | linear) for dtype in ("float32", "int16", "int8")]
+    return modes
+
+
+def _code(function: Any, arguments: tuple[str, ...], keywords: dict[str, Any]) -> str:
+    parts = ["model", *map(repr, arguments), *[f"{k}={v!r}" for k, v in keywords.items()]]
+    return f"cyops.torch.{function.__name__}({', '.join(parts)})".replace("'", '"')
+
+
+def _arrays(result: Any) -> list[Array]:
+    """Copies of the numbers in a nest. Anything else in it, such as a cache, is left out."""
+    if isinstance(result, torch.Tensor):
+        is_narrow = result.is_floating_point() and result.element_size() < 4
+        return [(result.float() if is_narrow else result).detach().cpu().clone().numpy()]
+    if is_dataclass(result):
+        result = [getattr(result, item.name) for item in fields(result)]
+    if isinstance(result, (Mapping, list, tuple)):
+        items = result.values() if isinstance(result, Mapping) else result
+        return [array for item in items for array in _arrays(item)]
+    is_numeric = isinstance(result, (int, float)) or hasattr(result, "__array__")
+    return [array] if is_numeric and (array := np.array(result)).dtype.kind in "biufc" else []
+
+
+def _error(results: list[Array], stock: list[Array]) -> float:
+    """The worst relative error of the reals, or the share of the whole numbers that differ."""
+    if [array.shape for array in results] != [array.shape for array in stock]:
+        return np.inf
+    errors, differing, count = [0.0], 0, 0
+    for got, want in zip(results, stock, strict=True):
+        differs = (got != want) & ((got == got) | (want == want))
+        if want.dtype.kind in "biu":
+            differing, count = differing + int(differs.sum()), count + differs.size
+        elif differs.any():
+            got, want = [part.astype(np.result_type(part, np.float64)) for part in (got, want)]
+            with np.errstate(all="ignore"):
+                gap = np.linalg.norm((got - want)[differs]) / np.linalg.norm(
+                    want[np.isfinite(want)]
+                )
+            errors.append(float(gap) if gap == gap else np.inf)
+    return max(*errors, differing / max(count, 1))
+
+
+def _random_state() -> Callable[[], None]:
+    """A function that puts the global generators back as they are now."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    def restore() -> None:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+    return restore
+
+
+def _turn(run: Callable[[], Any], reseed: Callable[[], None]) -> float:
+    times: list[float] = []
+    while sum(times) < _TURN_SECONDS and len(times) < 1000:
+        reseed()
+        start = perf_counter()
+        run()
+        times.append(perf_counter() - start)
+    return statistics.median(times)
+
+
+def _show_progress(text: str) -> None:
+    print(f"\r{text:<60}\r", end="", file=sys.stderr, flush=True)
+
+
+def _first_runs(model: Any, run: Callable[[Any], Any], reseed: Callable[[], None]) -> list[_Trial]:
+    """Each copy is made before any has run, as `run` may train it."""
+    stock, modes = revert(deepcopy(model)), _modes(model)
+    trials = [_Trial("stock", stock)]
+    for number, (change, arguments, keywords) in enumerate(modes):
+        trials.append(trial := _Trial(_code(change, arguments, keywords)))
+        with trial.attempt(may_fail=True), warnings.catch_warnings():
+            if number:  # the first mode has warned of what is left alone
+                warnings.filterwarnings("ignore", r".*cyops\.torch\.")
+            trial.model = change(deepcopy(stock), *arguments, **keywords)
+    want: list[Array] = []
+    for number, trial in enumerate(trials):
+        _show_progress(f"cyops.torch.compare: checking mode {number + 1} of {len(trials)}")
+        if trial.model is None:
+            continue
+        with trial.attempt(may_fail=number > 0), profile() as report:
+            reseed()
+            results = _arrays(run(trial.model))
+            if not (want := want or results):
+                raise TypeError("run must return tensors or arrays, or a nest of them, got none")
+            trial.error = _error(results, want)
+            if number and not any(row.on_cyops for row in report.rows):
+                trial.note = "nothing ran on cyops"
+    return trials
+
+
+def compare(model: torch.nn.Module, run: Callable[[Any], Any]) -> Comparison:
+    """Shows how fast and how exact `model` would be in each of cyops's modes.
+
+    `run(model)` does a typical piece of work with the model that it is given, and returns tensors
+    or arrays, or a nest of them. It is called several times on a copy for each mode, in turns and
+    with the same seeds. The model and the global random state stay as they were.
+    """
+    modules_of(model)
+    if not callable(run):
+        raise TypeError(f"run must be a function of the model, got {type(run).__name__}")
+    with ExitStack() as at_end:
+        at_end.callback(_show_progress, "")
+        at_end.callback(reseed := _random_state())
+        at_end.callback(turn, setting.is_on, setting.may_round)
+        turn(False, False)
+        trials, start = _first_runs(model, run, reseed), perf_counter()
+        for number in range(_MOST_ROUNDS):
+            if number >= _LEAST_ROUNDS and perf_counter() - start > _ENOUGH_SECONDS:
+                break
+            _show_progress(f"cyops.torch.compare: timing, round {number + 1}")
+            for trial in [trial for trial in trials if trial.model is not None]:
+                with trial.attempt(may_fail=trial is not trials[0]):
+                    trial.seconds.append(_turn(partial(run, trial.model), reseed))
+    return Comparison(_row(trial, trials[0]) for trial in trials)
+
+
+def _row(trial: _Trial, stock: _Trial) -> Mode:
+    if trial.model is None:
+        return Mode(trial.code, None, None, None, trial.note)
+    speed = statistics.median(np.divide(stock.seconds, trial.seconds).tolist())
+    return Mode(trial.code, statistics.median(trial.seconds), speed, trial.error, trial.note)

@@ -1,0 +1,1 @@
+"""Modules of other libraries that `convert` and `enable` run on the kernels."""

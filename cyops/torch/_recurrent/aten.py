@@ -1,0 +1,157 @@
+"""ATen's recurrent operators on the kernels, with the dtypes and strides of PyTorch's results."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.backends import mkldnn
+
+from ..._process.report import NOT_ENABLED
+from ..._process.switch import setting
+from .._bridge.overrides import Override
+from .._bridge.private import run_composite
+from .._bridge.tensors import DTYPES
+from .._bridge.tracing import obstacle
+from .arguments import checked_data
+from .batch import Indices, Options, label
+from .frame import run_frame
+from .modules import run_on_kernels
+
+_GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
+
+
+def _sizes(mode: str, weights: Sequence[Tensor]) -> tuple[int, int, int]:
+    """The inputs, the units and the projected size, which is 0 without a projection."""
+    (rows, inputs), outputs = weights[0].shape, weights[1].shape[1]
+    units = rows // _GATES[mode]
+    return inputs, units, 0 if outputs == units else outputs
+
+
+class _AutocastForm(NamedTuple):
+    """All that the dtypes of PyTorch's results depend on."""
+
+    mode: str
+    dtypes: tuple[torch.dtype, ...]  # of the weights, x and the parts of the state
+    is_projected: bool
+    is_packed: bool
+    is_ragged: bool
+    settings: tuple[Any, ...]
+
+
+@lru_cache(maxsize=256)
+def _autocast_dtypes(form: _AutocastForm) -> list[torch.dtype]:
+    """Those of PyTorch's results differ between versions and CPUs, so a tiny call shows them."""
+    weight_dtype, x_dtype, *state_dtypes = form.dtypes
+    zeros, rows = partial(torch.zeros, device="cpu"), 2 * _GATES[form.mode]
+    outputs = 1 if form.is_projected else 2
+    shapes = [(rows, 1), (rows, outputs), *[(1, 2)] * form.is_projected]
+    weights = [zeros(shape, dtype=weight_dtype) for shape in shapes]
+    sizes = zip([outputs, 2], state_dtypes, strict=False)
+    state = [zeros(1, 2, size, dtype=dtype) for size, dtype in sizes]
+    shared = (state if form.mode == "LSTM" else state[0], weights, False, 1, 0.0, False, False)
+    operator = getattr(torch.ops.aten, form.mode.lower())
+    if form.is_packed:
+        counts = [2, 1 if form.is_ragged else 2]
+        x, batch_sizes = zeros(sum(counts), 1, dtype=x_dtype), torch.tensor(counts, device="cpu")
+        results = run_composite(operator.data, (x, batch_sizes, *shared))
+    else:
+        results = run_composite(operator.input, (zeros(2, 2, 1, dtype=x_dtype), *shared, False))
+    return [result.dtype for result in results]
+
+
+def _as_under_autocast(
+    results: Sequence[Tensor], options: Options, dtypes: tuple[Any, ...], batch_sizes: Any
+) -> list[Tensor]:
+    is_packed = batch_sizes is not None
+    is_ragged = is_packed and bool(batch_sizes[0] != batch_sizes[-1])
+    settings = torch.get_autocast_dtype("cpu"), torch.is_grad_enabled(), mkldnn.enabled
+    form = _AutocastForm(
+        options.mode, dtypes, options.proj_size > 0, is_packed, is_ragged, settings
+    )
+    return [*map(Tensor.to, results, _autocast_dtypes(form))]
+
+
+def _serve(
+    mode: str,
+    x: Tensor,
+    batch_sizes: Tensor | None,
+    hx: Any,
+    weights: list[Tensor],
+    bias: bool,
+    layers: int,
+    dropout: float,
+    training: bool,
+    bidirectional: bool,
+    batch_first: bool = False,
+) -> Any:
+    """The results, or the reason why PyTorch must compute them."""
+    state = hx if mode == "LSTM" else [hx]
+    if len(weights) < 2 or weights[0].ndim != 2 or weights[1].ndim != 2:
+        return "unusual arguments"
+    if reason := obstacle(weights[0], (x, *state, *weights)):
+        return reason
+    if not setting.is_on:
+        return NOT_ENABLED
+    if x.ndim != (3 if batch_sizes is None else 2) or x.numel() == 0:
+        return "unusual arguments"
+
+    # PyTorch's y lies time first in memory, on which `view` and the masks of dropout depend.
+    is_transposed = batch_first and 1 not in x.shape[:2]
+    if is_transposed:
+        x, batch_first = x.transpose(0, 1), False
+    is_autocast, dropout = torch.is_autocast_enabled("cpu"), dropout if training else 0
+    sizes, may_round = _sizes(mode, weights), setting.may_round or is_autocast
+    fields = (mode, *sizes, bias, bidirectional, batch_first, True, may_round, layers)
+    results: Any = None
+    if batch_sizes is None and not (is_autocast or (dropout and layers > 1)):
+        results = run_frame(fields, x, state, weights)
+    if results is None:
+        dtypes = (weights[0].dtype, x.dtype, *[part.dtype for part in state])
+        if {*dtypes} >= {*DTYPES}:
+            return "mixed dtypes"
+        try:
+            data = checked_data(mode, x, hx, weights[0].dtype)
+            indices = Indices(None, batch_sizes)
+            results = run_on_kernels(data, weights, indices, Options(*fields), dropout)
+        except (RuntimeError, TypeError, ValueError):  # PyTorch may take them, or words the error
+            return "unusual arguments"
+        if is_autocast:
+            results = _as_under_autocast(results, Options(*fields), dtypes, batch_sizes)
+    return (results[0].transpose(0, 1), *results[1:]) if is_transposed else tuple(results)
+
+
+def _describe(mode: str, hx: Any, weights: Any, bias: bool, layers: int, *rest: Any) -> str:
+    return label(mode, *_sizes(mode, weights), layers, rest[2])
+
+
+def _overrides(mode: str) -> list[Override]:
+    operator = getattr(torch.ops.aten, mode.lower())
+    return [
+        Override(
+            operator.input,
+            lambda x, *rest: _serve(mode, x, None, *rest),
+            lambda x, *rest: _describe(mode, *rest),
+        ),
+        Override(
+            operator.data,
+            partial(_serve, mode),
+            lambda x, batch_sizes, *rest: _describe(mode, *rest),
+        ),
+    ]
+
+
+def _cell(mode: str) -> Override:
+    """It only counts the calls."""
+    return Override(
+        getattr(torch.ops.aten, f"{mode.lower()}_cell").default,
+        lambda *_: "a cell, which takes one step a call",
+        lambda x, hx, weight_ih, weight_hh, *_: (
+            f"{mode.partition('_')[0]}Cell({weight_ih.shape[1]}, {weight_hh.shape[1]})"
+        ),
+    )
+
+
+LAYERS = [override for mode in _GATES for override in _overrides(mode)]
+CELLS = [*map(_cell, _GATES)]
