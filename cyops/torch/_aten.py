@@ -40,11 +40,8 @@ def _describe_ctc(log_probs: Tensor, *_: Any) -> str:
     return f"CTCLoss({log_probs.shape[-1]})"
 
 
-_CTC = torch.ops.aten.ctc_loss
-_SERVED = [
-    *LAYERS,
-    *[Override(form, _serve_ctc, _describe_ctc) for form in (_CTC.IntList, _CTC.Tensor)],
-]
+_CTC_FORMS = (torch.ops.aten.ctc_loss.IntList, torch.ops.aten.ctc_loss.Tensor)
+_SERVED = (*LAYERS, *[Override(form, _serve_ctc, _describe_ctc) for form in _CTC_FORMS])
 
 
 def serving(_: str) -> Any:
@@ -54,5 +51,5 @@ def serving(_: str) -> Any:
 @contextmanager
 def watching(_: str) -> Iterator[None]:
     """What only a profile needs to see: cells, and calls on other devices."""
-    with overridden(CELLS, CPU_KEYS), overridden([*_SERVED, *CELLS], DEVICE_KEYS):
+    with overridden(CELLS, CPU_KEYS), overridden(_SERVED + CELLS, DEVICE_KEYS):
         yield

@@ -5,12 +5,13 @@ has its own process. They are checked against the first, and then take turns.
 """
 
 import argparse
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perf.cases import SCAN_SIZES, label
 from perf.race import Lane, check
@@ -27,8 +28,44 @@ class Program(NamedTuple):
     variants: list[str]  # the stock program first
 
 
+def each(form: str, *choices: list[Any]) -> list[str]:
+    return [form.format(*chosen) for chosen in product(*choices)]
+
+
+ONE_LINE = ["stock", "enable", "convert"]
 PROGRAMS = {
-    "deepar": Program("deepar", "pytorch_forecasting", ["predict", "fit"], ["stock", "convert"]),
+    "neuralforecast": Program(
+        "neural_forecast",
+        "neuralforecast",
+        each("{}, {} units", ["fit", "predict"], [128, 200]),
+        [*ONE_LINE, "enable int16"],
+    ),
+    "darts": Program(
+        "darts_models",
+        "darts",
+        each("BlockRNNModel {}, {} units", ["fit", "predict"], [128, 50])
+        + each("RNNModel {}, {} units", ["fit", "predict"], [64, 25]),
+        [*ONE_LINE, "enable int16"],
+    ),
+    "transformers": Program(
+        "language_model",
+        "transformers",
+        each("{} {}, {} wide", ["Mamba", "Mamba2"], ["prompt", "generate"], [768, 384]),
+        [*ONE_LINE, "quantize int16 linear", "quantize int8 linear"],
+    ),
+    "frames": Program(
+        "frames",
+        "torch",
+        each(
+            "{} {}, {} units, {} in a batch",
+            ["LSTM", "GRU", "RNN"],
+            ["inference", "training"],
+            [8, 100, 600],
+            [1, 24],
+        ),
+        ONE_LINE,
+    ),
+    "deepar": Program("deepar", "pytorch_forecasting", ["predict", "fit"], ONE_LINE),
     "deepar-int8": Program(
         "deepar", "pytorch_forecasting", ["predict"], ["stock", "quantize int8"]
     ),
@@ -36,16 +73,14 @@ PROGRAMS = {
         "flair_tagger",
         "flair",
         ["32 in a batch", "one at a time"],
-        ["stock", "PyTorch's int8", "convert", "quantize float32", "quantize int8"],
+        [*ONE_LINE, "PyTorch's int8", "quantize int16 linear", "quantize int8 linear"],
     ),
-    "ppo": Program(
-        "ppo", "sb3_contrib", ["learn"], ["stock", "one masked call", "convert", "example"]
-    ),
+    "ppo": Program("ppo", "sb3_contrib", ["learn"], [*ONE_LINE, "one masked call", "example"]),
     "tagger": Program(
         "crf_tagger",
         "torchcrf",
-        [f"{task}, {tags} tags" for tags in (17, 73) for task in ("train", "decode")],
-        ["stock", "convert", "convert and CRF"],
+        each("{}, {} tags", ["train", "decode"], [17, 73]),
+        ONE_LINE,
     ),
     "mamba": Program(
         "mamba_block",
@@ -55,10 +90,8 @@ PROGRAMS = {
     ),
 }
 for _backend in ("jax", "tensorflow", "torch"):
-    _works = product([_backend], ["BiLSTM", "GRU", "series"], ["fit", "predict"])
-    PROGRAMS[f"keras-{_backend}"] = Program(
-        "keras_models", _backend, [*map(" ".join, _works)], ["stock", "convert"]
-    )
+    _works = each("{} {} {}", [_backend], ["BiLSTM", "GRU", "series"], ["fit", "predict"])
+    PROGRAMS[f"keras-{_backend}"] = Program("keras_models", _backend, _works, ONE_LINE)
 
 
 def race(workers: list[Worker], work: str, rounds: int) -> list[Lane]:
@@ -83,9 +116,8 @@ def measure(program: Program, threads: int, rounds: int) -> Iterator[dict[str, s
             print(f"{version}: {work}, threads: {threads}", file=sys.stderr)
             stock, *others = race(workers, work, rounds)
             line = {"library": version, "work": work, "threads": str(threads)}
-            for lane in others:
-                gain = {"variant": lane.name, "times as fast": f"{stock.relative_to(lane):.2f}"}
-                yield line | {"stock": duration(stock.seconds)} | gain
+            gains = [f"{lane.name} {stock.relative_to(lane):.2f}" for lane in others]
+            yield line | {"stock": duration(stock.seconds), "times as fast": ", ".join(gains)}
 
 
 def main() -> None:
@@ -93,6 +125,7 @@ def main() -> None:
     parser.add_argument("-p", "--programs", nargs="+", choices=PROGRAMS, default=PROGRAMS)
     parser.add_argument("-t", "--threads", nargs="+", type=int, default=[1, 2], metavar="N")
     parser.add_argument("-r", "--rounds", type=int, default=7, help="turns of each (default: 7)")
+    parser.add_argument("-w", "--works", default="", help="a regular expression that picks rows")
     options = parser.parse_args()
     if min(options.rounds, *options.threads) < 1:
         parser.error("threads and rounds must be at least 1")
@@ -101,8 +134,9 @@ def main() -> None:
         if not find_spec(program.package):
             print(f"{program.package} is missing: pip install --group programs", file=sys.stderr)
             continue
-        for threads in options.threads:
-            lines += measure(program, threads, options.rounds)
+        works = [work for work in program.works if re.search(options.works, work)]
+        for threads in options.threads if works else []:
+            lines += measure(program._replace(works=works), threads, options.rounds)
     print(markdown(lines) if lines else "nothing was timed")
 
 

@@ -2,26 +2,26 @@
 
 from collections.abc import Iterator
 from importlib.metadata import version
-from typing import Any
 
 import torch
 import torchcrf
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-import cyops.torch
+import cyops
 from perf.cases import Arrays
 from perf.contenders import Entry
+from perf.programs import lines
 
 VERSION = f"pytorch-crf {version('pytorch-crf')}"
 WORDS, SENTENCES = 5000, 32
 
 
 class Tagger(torch.nn.Module):
-    def __init__(self, tags: int, crf: Any) -> None:
+    def __init__(self, tags: int) -> None:
         super().__init__()
         self.embedding = torch.nn.Embedding(WORDS, 100)
         self.lstm = torch.nn.LSTM(100, 128, batch_first=True, bidirectional=True)
-        self.head, self.crf = torch.nn.Linear(256, tags), crf(tags, batch_first=True)
+        self.head, self.crf = torch.nn.Linear(256, tags), torchcrf.CRF(tags, batch_first=True)
 
     def forward(self, words: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         x = pack_padded_sequence(self.embedding(words), lengths, True, enforce_sorted=False)
@@ -32,9 +32,8 @@ def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
     work, variant = case
     task, tags = work.split(",")[0], int(work.split()[1])
     torch.manual_seed(0)
-    model = Tagger(tags, cyops.torch.CRF if "CRF" in variant else torchcrf.CRF)
-    if "convert" in variant:
-        cyops.torch.convert(model)
+    model = Tagger(tags)
+    lines.apply(variant, model)
     optimiser = torch.optim.SGD(model.parameters(), 1e-4)
     lengths = torch.randint(5, 36, (SENTENCES,))
     mask = torch.arange(lengths.max()) < lengths[:, None]

@@ -11,19 +11,12 @@ import pytorch_forecasting
 import torch
 from pytorch_forecasting import DeepAR, TimeSeriesDataSet
 
-import cyops.torch
 from perf.cases import Arrays
-from perf.contenders import TOLERANCES, Entry
+from perf.contenders import Entry
+from perf.programs import lines
 
 VERSION = f"pytorch-forecasting {pytorch_forecasting.__version__}"
 SERIES, PAST, FUTURE, WINDOWS, SAMPLES = 64, 60, 20, 10, 100
-QUIET = {
-    "accelerator": "cpu",
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-}
 
 
 def dataset(predict: bool) -> TimeSeriesDataSet:
@@ -50,23 +43,22 @@ def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
     data = dataset(predict=work == "predict")
     loader = data.to_dataloader(train=work == "fit", batch_size=SERIES)
     model = DeepAR.from_dataset(data, hidden_size=128, rnn_layers=2, dropout=0.1)
-    if variant == "convert":
-        cyops.torch.convert(model, subclasses=True)
-    elif variant == "quantize int8":
-        cyops.torch.quantize(model, "int8", subclasses=True)
+    lines.apply(variant, model, subclasses=True)
 
     def predict() -> torch.Tensor:
         torch.manual_seed(0)
-        return model.predict(loader, mode="samples", n_samples=SAMPLES, trainer_kwargs={**QUIET})
+        return model.predict(
+            loader, mode="samples", n_samples=SAMPLES, trainer_kwargs={**lines.QUIET_TRAINER}
+        )
 
     def fit() -> torch.Tensor:
         torch.manual_seed(0)
-        trainer = lightning.Trainer(max_epochs=1, **QUIET)
+        trainer = lightning.Trainer(max_epochs=1, **lines.QUIET_TRAINER)
         trainer.fit(model, loader)
         return trainer.callback_metrics["train_loss_epoch"].reshape(1)
 
     def read(result: torch.Tensor) -> Arrays:
         return {"y": result.numpy()}
 
-    tolerance = TOLERANCES["int8"] if "int8" in variant else None
+    tolerance = lines.tolerance(variant)
     yield Entry(variant, predict if work == "predict" else fit, read, tolerance=tolerance)

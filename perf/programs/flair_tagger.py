@@ -12,9 +12,9 @@ from flair.data import Dictionary, Sentence
 from flair.embeddings import FlairEmbeddings, StackedEmbeddings
 from flair.models import LanguageModel, SequenceTagger
 
-import cyops.torch
 from perf.cases import Arrays
-from perf.contenders import TOLERANCES, Entry
+from perf.contenders import Entry
+from perf.programs import lines
 
 VERSION = f"flair {flair.__version__}"
 
@@ -49,11 +49,8 @@ def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     tagger, inputs = make_tagger(), texts()
-    if variant == "convert":
-        cyops.torch.convert(tagger)
-    elif variant.startswith("quantize"):
-        cyops.torch.quantize(tagger, variant.split()[1])
-    elif variant == "PyTorch's int8":  # of all that flair lets it have, which is its best case
+    lines.apply(variant, tagger)
+    if variant == "PyTorch's int8":  # of all that flair lets it have, which is its best case
         parts = {torch.nn.LSTM, "embedding2nn"}
         torch.ao.quantization.quantize_dynamic(tagger, parts, inplace=True)
     batch = 32 if work == "32 in a batch" else 1
@@ -70,4 +67,4 @@ def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
             predict()
         return {"y": torch.cat(scores).numpy()}
 
-    yield Entry(variant, predict, read, tolerance=TOLERANCES["int8"] if "int8" in variant else None)
+    yield Entry(variant, predict, read, tolerance=lines.tolerance(variant))

@@ -63,6 +63,8 @@ def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
     data = [tensorflow_batches(x, y)] if backend == "tensorflow" else [x, y]
     if variant == "convert":
         cyops.keras.convert(model)
+    elif variant == "enable":
+        cyops.enable()
 
     def fit() -> Any:
         return model.fit(*data, batch_size=BATCH, shuffle=False, verbose=0).history["loss"]

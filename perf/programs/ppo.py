@@ -7,10 +7,10 @@ import sb3_contrib
 import torch
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 
-import cyops.torch
 from examples.recurrent_ppo import State, make_model
 from perf.cases import Arrays
 from perf.contenders import Entry
+from perf.programs import lines
 
 VERSION = f"sb3-contrib {sb3_contrib.__version__}"
 
@@ -33,8 +33,7 @@ def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
     _, variant = case
     policy = MaskedPolicy if variant == "one masked call" else "MlpLstmPolicy"
     model = make_model() if variant == "example" else make_model(sb3_contrib.RecurrentPPO, policy)
-    if variant == "convert":
-        cyops.torch.convert(model.policy)
+    lines.apply(variant, model.policy)
 
     def read(_: Any) -> Arrays:
         """What the first 80 updates have made of the actor's recurrent weights."""

@@ -41,7 +41,7 @@ def test_fit():
 
 def test_a_model_that_has_run_sees_each_turn_of_the_switch():
     def methods():
-        return [dict(vars(kind)) for kind in (layers.RNN, layers.LSTM, layers.GRU)]
+        return [kind.inner_loop for kind in (layers.RNN, layers.LSTM, layers.GRU)]
 
     model = make_model()
     want, before = model.predict(X, verbose=0), methods()

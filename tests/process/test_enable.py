@@ -295,7 +295,11 @@ def test_a_forked_worker_inherits_it():
     assert worker.exitcode == 0
 
 
-def test_nothing_is_left_behind():
+def test_nothing_is_left_behind(monkeypatch):
+    monkeypatch.setattr("cyops.torch._bridge.overrides.active_count", lambda: 1)
+    with enabled():  # an old PyTorch may have kept the kernels, for the sake of other threads
+        pass
+
     def state():
         names = ["lstm.input", "gru.data", "ctc_loss.Tensor", "gru_cell"]
         return [torch._C._dispatch_dump(f"aten::{name}") for name in names], [*sys.meta_path]
@@ -317,6 +321,7 @@ def test_a_pytorch_that_refuses_the_kernels(monkeypatch):
         raise RuntimeError("not allowed")
 
     monkeypatch.setattr(torch.library.Library, "impl", refuse)
+    monkeypatch.setattr("cyops.torch._bridge.overrides._libraries", {})
     finders = [*sys.meta_path]
     with pytest.raises(RuntimeError, match=r"use cyops\.torch\.convert instead.*not allowed"):
         cyops.enable()

@@ -213,7 +213,7 @@ def test_a_write_takes_effect(write, mode):
 def test_a_collective_counts_as_a_write(tmp_path):
     run_python(
         f"""
-        import torch, cyops.torch
+        import os, torch, cyops.torch
         from torch import distributed
         store = distributed.FileStore({str(tmp_path / "store")!r}, 1)
         distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
@@ -221,7 +221,7 @@ def test_a_collective_counts_as_a_write(tmp_path):
         for weight in gru.parameters():
             distributed.all_gather([weight.data], torch.zeros(weight.shape))
         assert not gru(x)[0].any()
-        distributed.destroy_process_group()
+        os._exit(0)  # as PyTorch can deadlock in destroying a group that has just worked
     """,
         GLOO_SOCKET_IFNAME="lo",
     )

@@ -8,6 +8,9 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 import cyops.torch
 from support import assert_close
 
+if not hasattr(torch.jit, "trace"):
+    torch.jit.trace = torch.jit.script = lambda *_: pytest.skip("this PyTorch has no TorchScript")
+
 TOLERANCE = {torch.float32: 5e-5, torch.float64: 1e-9}
 CONFIGS = {
     "lstm": ("LSTM", {}),

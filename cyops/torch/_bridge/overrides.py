@@ -3,9 +3,11 @@
 They sit below PyTorch's modules, TorchScript and the tracers, none of which can tell the change.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from time import perf_counter
+from itertools import product
+from threading import active_count
+from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -41,22 +43,48 @@ def _kernel(operator: Any, serve: Any, describe: Any) -> Callable[..., Any]:
     return kernel
 
 
-@contextmanager
-def overridden(overrides: Iterable[Override], keys: Iterable[str]) -> Iterator[None]:
-    library, overrides = torch.library.Library("aten", "IMPL"), [*overrides]
+def _register(overrides: tuple[Override, ...], keys: tuple[str, ...]) -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
     try:
-        try:
-            for override in overrides:
-                for key in keys:
-                    library.impl(override.operator, _kernel(*override), key)
-                forget_dispatch(override.operator)
-        except RuntimeError as error:
-            raise RuntimeError(
-                f"cyops cannot take over the operators of PyTorch {torch.__version__}; "
-                f"use cyops.torch.convert instead. PyTorch said: {error}"
-            ) from error
+        for override, key in product(overrides, keys):
+            library.impl(override.operator, _kernel(*override), key)
+            forget_dispatch(override.operator)
+    except RuntimeError as error:
+        unregister(library)
+        raise RuntimeError(
+            f"cyops cannot take over the operators of PyTorch {torch.__version__}; "
+            f"use cyops.torch.convert instead. PyTorch said: {error}"
+        ) from error
+    return library
+
+
+_libraries: dict[Any, torch.library.Library] = {}  # by their overrides and keys
+_held: list[tuple[float, Any]] = []  # kernels that are no longer registered, and since when
+_HOLD_SECONDS = 60
+
+
+def _remove(overrides: tuple[Override, ...], keys: tuple[str, ...]) -> None:
+    """PyTorch frees a kernel at once, though another thread may be in it, waiting for the GIL.
+
+    So we hold it for a while. Before PyTorch 2.9 we cannot, and it stays, to pass calls on.
+    """
+    now = monotonic()
+    _held[:] = [(since, kernel) for since, kernel in _held if now - since < _HOLD_SECONDS]
+    if active_count() > 1:
+        if not hasattr(torch.library, "get_kernel"):
+            return
+        for override, key in product(overrides, keys):
+            _held.append((now, torch.library.get_kernel(override.operator, key)))
+    unregister(_libraries.pop((overrides, keys)))
+    for override in overrides:
+        forget_dispatch(override.operator)
+
+
+@contextmanager
+def overridden(overrides: tuple[Override, ...], keys: tuple[str, ...]) -> Iterator[None]:
+    if (overrides, keys) not in _libraries:
+        _libraries[overrides, keys] = _register(overrides, keys)
+    try:
         yield
     finally:
-        unregister(library)
-        for override in overrides:
-            forget_dispatch(override.operator)
+        _remove(overrides, keys)

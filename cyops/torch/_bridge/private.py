@@ -53,14 +53,15 @@ _new_thread.join()
 
 @constant_in_graphs
 def _dynamo_exports() -> bool:
-    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return tracer.export or torch.compiler.is_exporting()
 
 
 def is_exporting() -> bool:
-    """In PyTorch 2.7, the public test is true in `torch.compile` too, and its flag is set late."""
-    if torch.compiler.is_dynamo_compiling() and _dynamo_exports():
-        return True
-    return torch.compiler._is_exporting_flag
+    """PyTorch 2.7's Dynamo reads the public test as true in any graph, and sets its flag late."""
+    if torch.compiler.is_dynamo_compiling():
+        return _dynamo_exports()
+    return torch.compiler.is_exporting()
 
 
 def is_followed() -> bool:

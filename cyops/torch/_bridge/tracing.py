@@ -17,7 +17,7 @@ from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
 from ..._lod import LoD
-from .private import Function, is_exporting, is_followed, outside_graphs
+from .private import Function, is_exporting, is_followed, never_compile_alone, outside_graphs
 from .tensors import DTYPES, is_dense
 from .watched import Watched
 
@@ -174,6 +174,7 @@ def leaf_function(function: Function) -> Function:
 class Leaf(torch.nn.Module):
     """One node to `torch.fx`, which would grant that only to modules of `torch.nn`."""
 
+    @never_compile_alone  # or Dynamo fails at `super()` on a recurrent module, in PyTorch 2.16
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tracer = _fx_tracer((*args, *kwargs.values()))
         if tracer is None:

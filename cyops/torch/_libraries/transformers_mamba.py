@@ -25,8 +25,8 @@ def _obstacle(mixer: Any, x: Any, cache: Any, mask: Any, keywords: dict[str, Any
         return "weights that are not float32"
     if any([hasattr(part, "_hf_hook") for part in mixer.children()]):
         return "weights that accelerate moves"
-    given = [name for name, value in keywords.items() if value is not None]
-    if x.ndim != 3 or x.numel() == 0 or not _UNUSED_KEYWORDS.issuperset(given):
+    others = [value for name, value in keywords.items() if name not in _UNUSED_KEYWORDS]
+    if x.ndim != 3 or x.numel() == 0 or any([value is not None for value in others]):
         return "unusual arguments"
     if cache is not None and cache.is_recording_past(mixer.layer_idx):
         return "a cache that records every step"

@@ -73,21 +73,18 @@ def _as_under_autocast(
     return [*map(Tensor.to, results, _autocast_dtypes(form))]
 
 
+def _fields(mode: str, weights: list[Tensor], rest: Sequence[Any], batch_first: bool) -> Any:
+    """Those of `Options`. `rest` has the operator's arguments after the weights."""
+    bias, layers, _, _, both_ways = rest[:5]
+    may_round = setting.may_round or torch.is_autocast_enabled("cpu")
+    return mode, *_sizes(mode, weights), bias, both_ways, batch_first, True, may_round, layers
+
+
 def _serve(
-    mode: str,
-    x: Tensor,
-    batch_sizes: Tensor | None,
-    hx: Any,
-    weights: list[Tensor],
-    bias: bool,
-    layers: int,
-    dropout: float,
-    training: bool,
-    bidirectional: bool,
-    batch_first: bool = False,
+    mode: str, x: Tensor, batch_sizes: Tensor | None, hx: Any, weights: list[Tensor], *rest: Any
 ) -> Any:
-    """The results, or the reason why PyTorch must compute them."""
-    state = hx if mode == "LSTM" else [hx]
+    """The results for a packed or time-first x, or the reason why PyTorch must compute them."""
+    state, (_, _, dropout, training, *_) = hx if mode == "LSTM" else [hx], rest
     if len(weights) < 2 or weights[0].ndim != 2 or weights[1].ndim != 2:
         return "unusual arguments"
     if reason := obstacle(weights[0], (x, *state, *weights)):
@@ -96,30 +93,37 @@ def _serve(
         return NOT_ENABLED
     if x.ndim != (3 if batch_sizes is None else 2) or x.numel() == 0:
         return "unusual arguments"
+    dtypes = (weights[0].dtype, x.dtype, *[part.dtype for part in state])
+    if {*dtypes} >= {*DTYPES}:
+        return "mixed dtypes"
+    options, indices = Options(*_fields(mode, weights, rest, False)), Indices(None, batch_sizes)
+    try:
+        data = checked_data(mode, x, hx, weights[0].dtype)
+        results = run_on_kernels(data, weights, indices, options, dropout if training else 0)
+    except (RuntimeError, TypeError, ValueError):  # PyTorch may take them, or words the error
+        return "unusual arguments"
+    if torch.is_autocast_enabled("cpu"):
+        results = _as_under_autocast(results, options, dtypes, batch_sizes)
+    return tuple(results)
 
-    # PyTorch's y lies time first in memory, on which `view` and the masks of dropout depend.
-    is_transposed = batch_first and 1 not in x.shape[:2]
-    if is_transposed:
-        x, batch_first = x.transpose(0, 1), False
-    is_autocast, dropout = torch.is_autocast_enabled("cpu"), dropout if training else 0
-    sizes, may_round = _sizes(mode, weights), setting.may_round or is_autocast
-    fields = (mode, *sizes, bias, bidirectional, batch_first, True, may_round, layers)
-    results: Any = None
-    if batch_sizes is None and not (is_autocast or (dropout and layers > 1)):
-        results = run_frame(fields, x, state, weights)
-    if results is None:
-        dtypes = (weights[0].dtype, x.dtype, *[part.dtype for part in state])
-        if {*dtypes} >= {*DTYPES}:
-            return "mixed dtypes"
-        try:
-            data = checked_data(mode, x, hx, weights[0].dtype)
-            indices = Indices(None, batch_sizes)
-            results = run_on_kernels(data, weights, indices, Options(*fields), dropout)
-        except (RuntimeError, TypeError, ValueError):  # PyTorch may take them, or words the error
-            return "unusual arguments"
-        if is_autocast:
-            results = _as_under_autocast(results, Options(*fields), dtypes, batch_sizes)
-    return (results[0].transpose(0, 1), *results[1:]) if is_transposed else tuple(results)
+
+def _serve_padded(mode: str, x: Tensor, hx: Any, weights: list[Tensor], *rest: Any) -> Any:
+    """PyTorch's y lies time first in memory, on which `view` and the masks of dropout depend."""
+    _, _, dropout, training, _, batch_first = rest
+    shape = x.shape
+    if setting.is_on and len(shape) == 3 and 0 not in shape and not (dropout and training):
+        lies_alike = not batch_first or 1 in shape[:2]
+        if lies_alike and not torch.is_autocast_enabled("cpu"):
+            try:
+                fields = _fields(mode, weights, rest, batch_first)
+            except (IndexError, ValueError):
+                return "unusual arguments"
+            if results := run_frame(fields, x, hx if mode == "LSTM" else [hx], weights):
+                return tuple(results)
+    if not (batch_first and len(shape) == 3):
+        return _serve(mode, x, None, hx, weights, *rest)
+    results = _serve(mode, x.transpose(0, 1), None, hx, weights, *rest)
+    return results if type(results) is str else (results[0].transpose(0, 1), *results[1:])
 
 
 def _describe(mode: str, hx: Any, weights: Any, bias: bool, layers: int, *rest: Any) -> str:
@@ -131,7 +135,7 @@ def _overrides(mode: str) -> list[Override]:
     return [
         Override(
             operator.input,
-            lambda x, *rest: _serve(mode, x, None, *rest),
+            partial(_serve_padded, mode),
             lambda x, *rest: _describe(mode, *rest),
         ),
         Override(
@@ -153,5 +157,5 @@ def _cell(mode: str) -> Override:
     )
 
 
-LAYERS = [override for mode in _GATES for override in _overrides(mode)]
-CELLS = [*map(_cell, _GATES)]
+LAYERS = tuple(override for mode in _GATES for override in _overrides(mode))
+CELLS = tuple(map(_cell, _GATES))
