@@ -18,6 +18,7 @@ def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     sizes = {"vocab_size": WORDS, "hidden_size": int(width), "num_hidden_layers": 4}
+    sizes["initializer_range"] = 0.02  # the default makes a random model amplify any rounding
     if name == "Mamba":
         config = transformers.MambaConfig(**sizes)
     else:

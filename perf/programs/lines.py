@@ -29,6 +29,7 @@ def apply(variant: str, model: Any, **options: Any) -> None:
 
 
 def tolerance(variant: str) -> float | None:
+    """A whole model rounds in many products, as one layer does in training."""
     if "int16" in variant:
-        return TOLERANCES["int16" if "quantize" in variant else "int16 training"]
+        return TOLERANCES["int16 training"]
     return TOLERANCES["int8"] if "int8" in variant else None

@@ -128,7 +128,7 @@ def test_pytorchs_private_names_are_in_one_file():
     for path in (PACKAGE / "torch").rglob("*.py"):
         if set(re.findall(r"(?<=[\w)\]]\.)_[A-Za-z]\w*", path.read_text("utf-8"))) - own:
             users.add(path.name)
-    assert users == {"private.py", "pytorch_crf.py"}  # which calls that library's own checks
+    assert users == {"private.py"}
 
 
 @pytest.mark.parametrize(
