@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from .._activations import Activation
+from .._cells.routine import Routine
 from .._checks import Array
 from .._dense.convolution import Windows
 from .._lod import Indices, Layout
@@ -35,6 +36,7 @@ class Schedule:
 
 class Kernels(Protocol):
     VECTOR_BITS: int
+    CELL_OPCODES: tuple[str, ...]
     AS_REAL: int
     AS_FLOAT16: int
     AS_BFLOAT16: int
@@ -206,6 +208,21 @@ class Kernels(Protocol):
         grad_bias: Array | None,  # added to
         threads: int,
     ) -> None: ...
+    def run_cell(
+        self,
+        routine: Routine,
+        schedule: Schedule,
+        arrays: list[Array],  # of up to three axes and any strides; the routine may write some
+        matrices: list[PackedDense],
+        numbers: Array,
+        *,
+        spaces: tuple[tuple[Array, int], ...],  # the tape and the chunk, each with its rows
+        first_step: int,
+        steps: int,
+        reverse: bool,  # whether a sequence's first step is its last row
+        backwards: bool,  # whether the steps are taken from the last
+        threads: int,
+    ) -> tuple[int, int]: ...  # the rows before those steps, and the rows that they have
     def log_softmax(
         self,
         x: Array,

@@ -50,7 +50,7 @@ class Report:
     def __repr__(self) -> str:
         rows, seconds = self.rows, self.seconds
         if not rows:
-            return f"cyops saw no recurrent layer of PyTorch or Keras run in {seconds:.2f} s."
+            return f"cyops saw no recurrent layer that it knows run in {seconds:.2f} s."
         lines = [("Recurrence", "Calls", "Seconds", "Share", "Runs on")]
         for row in rows:
             times = ("-", "-")

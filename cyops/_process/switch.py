@@ -1,6 +1,8 @@
 """Putting cyops into the libraries of a process, for `enable` and `profile`, and taking it out."""
 
+import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -32,14 +34,33 @@ class _Hook(NamedTuple):
 
 
 _MIXERS = [f"transformers.models.{name}.modeling_{name}" for name in ("mamba", "mamba2")]
+_OTHERS = ["torchcrf", *_MIXERS]
 _HOOKS = [
     _Hook("torch", "cyops.torch._aten", "serving"),
     _Hook("torch", "cyops.torch._aten", "watching", for_enable=False),
-    *[_Hook(name, "cyops.torch._libraries.seams", "serving") for name in ("torchcrf", *_MIXERS)],
+    *[_Hook(name, "cyops.torch._libraries.seams", "serving") for name in _OTHERS],
+    *[
+        _Hook(name, "cyops.torch._libraries.seams", "warning", for_profile=False)
+        for name in _OTHERS
+    ],
     _Hook("keras", "cyops.keras._process", "serving"),
     _Hook("keras", "cyops.keras._process", "retracing", for_profile=False),
 ]
 _entered: dict[_Hook, ExitStack] = {}
+
+
+def _is_recent(library: str) -> bool:
+    """An old PyTorch is an error. Keras 2 is not, as TensorFlow may load it without any use."""
+    version = str(getattr(sys.modules[library], "__version__", ""))
+    numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if library == "torch" and numbers < (2, 7):
+        raise RuntimeError(f"cyops needs PyTorch 2.7 or later, got {version}")
+    if library == "keras" and numbers < (3, 12):
+        warnings.warn(
+            f"cyops leaves Keras {version} alone, as it needs 3.12 or later", stacklevel=1
+        )
+        return False
+    return True
 
 
 def _update(library: str) -> None:
@@ -48,7 +69,9 @@ def _update(library: str) -> None:
         is_wanted = (hook.for_enable and setting.is_on) or (hook.for_profile and open_reports)
         if not is_wanted and hook in _entered:
             _entered.pop(hook).close()
-        elif is_wanted and hook not in _entered and _watcher.has_run(library):
+        elif (
+            is_wanted and hook not in _entered and _watcher.has_run(library) and _is_recent(library)
+        ):
             stack = ExitStack()
             stack.enter_context(getattr(import_module(hook.module), hook.function)(library))
             _entered[hook] = stack

@@ -176,5 +176,5 @@ class Loop(NamedTuple):
 def refuse_second_derivative(*_: Any) -> Any:
     raise RuntimeError(
         "cyops.keras has only first derivatives, and on PyTorch no create_graph or vectorised "
-        "backward pass; call cyops.keras.revert for those"
+        "backward pass; for those, call cyops.keras.revert or cyops.disable, whichever applies"
     )

@@ -3,6 +3,7 @@
 # Under `cyops.enable` this import ends by importing our modules, so none may be under way.
 import torch as _torch  # noqa: F401
 
+from ._cells.scan import scan
 from ._classes import _new_module
 from ._compare import compare
 from ._convert import convert, quantize, revert
@@ -29,6 +30,7 @@ __all__ = [
     "quantize",
     "revert",
     "row_conv",
+    "scan",
     "selective_scan",
     "selective_scan_fn",
 ]

@@ -33,7 +33,10 @@ def _serve_ctc(
         return NOT_ENABLED
     if not (reduction in _REDUCTIONS and has_usual_form(*batch)):
         return "unusual arguments"
-    return loss_on_kernels(*batch, blank, _REDUCTIONS[reduction], zero_infinity)
+    try:
+        return loss_on_kernels(*batch, blank, _REDUCTIONS[reduction], zero_infinity)
+    except RuntimeError:  # PyTorch may take them, or words the error
+        return "unusual arguments"
 
 
 def _describe_ctc(log_probs: Tensor, *_: Any) -> str:

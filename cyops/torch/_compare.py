@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .._checks import Array
 from .._process.report import table
@@ -21,6 +22,7 @@ from .._process.switch import profile, setting, turn
 from ._convert import convert, has_subclasses, large_linears, modules_of, quantize, revert
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 15
+_MASK_SIZE = 1e4  # an unchanged number of this size is a mask's, and would hide any error
 _TURN_SECONDS = 0.05  # for which a quick `run` is repeated
 _ENOUGH_SECONDS = 10  # after which no more than the least rounds are run
 
@@ -110,10 +112,9 @@ def _error(results: list[Array], stock: list[Array]) -> float:
             differing, count = differing + int(differs.sum()), count + differs.size
         elif differs.any():
             got, want = [part.astype(np.result_type(part, np.float64)) for part in (got, want)]
+            counts = np.isfinite(want) & (differs | (abs(want) < _MASK_SIZE))
             with np.errstate(all="ignore"):
-                gap = np.linalg.norm((got - want)[differs]) / np.linalg.norm(
-                    want[np.isfinite(want)]
-                )
+                gap = np.linalg.norm((got - want)[differs]) / np.linalg.norm(want[counts])
             errors.append(float(gap) if gap == gap else np.inf)
     return max(*errors, differing / max(count, 1))
 
@@ -144,16 +145,32 @@ def _show_progress(text: str) -> None:
     print(f"\r{text:<60}\r", end="", file=sys.stderr, flush=True)
 
 
+class _Detaching(TorchFunctionMode):
+    """A model may hold results, such as a state or a normalised weight, which PyTorch cannot copy."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **(kwargs or {}))
+
+
+def _copy(model: Any) -> Any:
+    with _Detaching():
+        return deepcopy(model)
+
+
 def _first_runs(model: Any, run: Callable[[Any], Any], reseed: Callable[[], None]) -> list[_Trial]:
     """Each copy is made before any has run, as `run` may train it."""
-    stock, modes = revert(deepcopy(model)), _modes(model)
+    stock, modes = revert(_copy(model)), _modes(model)
     trials = [_Trial("stock", stock)]
     for number, (change, arguments, keywords) in enumerate(modes):
         trials.append(trial := _Trial(_code(change, arguments, keywords)))
         with trial.attempt(may_fail=True), warnings.catch_warnings():
             if number:  # the first mode has warned of what is left alone
                 warnings.filterwarnings("ignore", r".*cyops\.torch\.")
-            trial.model = change(deepcopy(stock), *arguments, **keywords)
+            trial.model = change(_copy(stock), *arguments, **keywords)
     want: list[Array] = []
     for number, trial in enumerate(trials):
         _show_progress(f"cyops.torch.compare: checking mode {number + 1} of {len(trials)}")

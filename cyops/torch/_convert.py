@@ -57,7 +57,7 @@ def _foreign_kind(module: torch.nn.Module) -> str | None:
         is_recurrent = getattr(module, "original_name", None) in _SCRIPTED_NAMES
         return "TorchScript; convert the model that it was made from" if is_recurrent else None
     if isinstance(module, torch.nn.RNNCellBase):
-        return "a cell; only LSTM, GRU and RNN, which take whole sequences, can gain"
+        return "a cell; give its loop to cyops.torch.scan"
     if isinstance(module, _QUANTISED):
         return "quantised by PyTorch; give the float model to cyops.torch.quantize"
     return None

@@ -32,6 +32,11 @@ def each(form: str, *choices: list[Any]) -> list[str]:
     return [form.format(*chosen) for chosen in product(*choices)]
 
 
+def in_both_passes(*works: str) -> list[str]:
+    pairs = product(map(str.split, works), ["inference", "training"])
+    return [f"{name} {task}, {sizes}" for (name, sizes), task in pairs]
+
+
 ONE_LINE = ["stock", "enable", "convert"]
 PROGRAMS = {
     "neuralforecast": Program(
@@ -64,6 +69,41 @@ PROGRAMS = {
             [1, 24],
         ),
         ONE_LINE,
+    ),
+    "cells": Program(
+        "cells",
+        "jax",
+        in_both_passes(
+            "LSTM 32x100x64",
+            "LSTM-norm 32x100x128",
+            "LiGRU 8x200x256",
+            "CfC 64x100x32",
+            "rainfall 100x365x4",
+            "LSTM 1x500x32",
+            "LSTM 21x70x100",
+            "LSTM-norm 5x150x200",
+            "LiGRU 50x40x400",
+            "CfC 13x300x20",
+            "rainfall 30x700x1",
+            "leaky 4x16x8",
+            "leaky 256x16x1000",
+        ),
+        ["stock", "scan", "JAX", "JAX unrolled"],
+    ),
+    "loops": Program(
+        "own_loops",
+        "speechbrain",
+        in_both_passes(
+            "speechbrain 8x200x256",
+            "pypots 32x48x64",
+            "ncps 64x100x32",
+            "neuralhydrology 32x365x64",
+            "speechbrain 12x150x500",
+            "pypots 20x100x128",
+            "ncps 16x60x50",
+            "neuralhydrology 100x100x128",
+        ),
+        ["stock", "scan"],
     ),
     "deepar": Program("deepar", "pytorch_forecasting", ["predict", "fit"], ONE_LINE),
     "deepar-int8": Program(

@@ -6,6 +6,7 @@ import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 
@@ -326,3 +327,25 @@ def test_a_pytorch_that_refuses_the_kernels(monkeypatch):
     with pytest.raises(RuntimeError, match=r"use cyops\.torch\.convert instead.*not allowed"):
         cyops.enable()
     assert sys.meta_path == finders
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_batch_first_input_may_change_before_the_backward_pass(name):
+    module, x = stock(name, "batch-first", inputs=5, units=5)[:2]
+
+    def run(module):
+        residual = x + 0
+        residual += module(residual)[0][..., :5]
+        return torch.autograd.grad(wavy_loss(residual), [x, *module.parameters()])
+
+    assert_match(on_cyops(run, module), run(module))
+    assert_match(run(cyops.torch.convert(deepcopy(module))), run(module))
+
+
+def test_old_frameworks(monkeypatch):
+    monkeypatch.setitem(sys.modules, "keras", SimpleNamespace(__version__="2.15.0"))
+    with pytest.warns(UserWarning, match=r"leaves Keras 2\.15\.0 alone"), enabled():
+        pass
+    monkeypatch.setattr(torch, "__version__", "2.6.0")
+    with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.7"):
+        cyops.enable()

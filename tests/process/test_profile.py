@@ -44,7 +44,7 @@ def test_each_way_has_its_row():
         "RNN(4, 5)": (1, False, "bfloat16 on cpu"),
         "LSTM(4, 5, 3 layers, projected to 2)": (1, True, "float32"),
         "CTCLoss(4)": (1, False, "cyops is not enabled"),
-        "LSTMCell(4, 7)": (6, False, "a cell, which takes one step a call"),
+        "LSTMCell(4, 7)": (6, False, "a cell; cyops.torch.scan can run its whole loop"),
         "GRU(4, 6)": (6, True, "frozen int8"),
         "GRU(4, 8)": (6, True, "float32"),
     }
@@ -121,3 +121,10 @@ def test_compare_catches_mistakes():
         compare(model, torch.ones(2, 4))
     with pytest.raises(ZeroDivisionError):
         compare(model, lambda _: 1 / 0)
+
+
+def test_compare_copies_held_results_and_sees_errors_beside_a_mask():
+    model, x = torch.nn.GRU(4, 5), torch.randn(6, 3, 4)
+    model.last_state = model(x)[1]
+    table = compare(model, lambda model: model(x)[0].masked_fill(x[..., :1] > 0, -1e9))
+    assert "int8" in table[-1].code and 1e-5 < table[-1].error < 0.05

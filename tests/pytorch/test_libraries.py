@@ -172,6 +172,26 @@ def test_crf_calls_that_ours_would_read_otherwise_stay_with_the_library():
     assert str(converted) == "CRF(num_tags=5, cyops=float)"
 
 
+def test_crf_scores_may_change_before_the_backward_pass_or_forbid_the_path(ours):
+    crf, (emissions, tags, mask) = tagging(True)
+
+    def run(crf):
+        crf, scores = deepcopy(crf), emissions + 0
+        loss = crf(scores, tags, mask)
+        scores[~mask] = 0
+        with torch.no_grad():
+            crf.transitions[tags[0, 0], tags[0, 1]] = -torch.inf
+        return crf, torch.autograd.grad(loss, [emissions, *crf.parameters()])
+
+    forbidding, want = run(crf)
+    assert_match(ours(run, crf)[1], want)
+    slopes = [
+        torch.autograd.grad(module(emissions[:1], tags[:1]), module.start_transitions)
+        for module in (convert(deepcopy(forbidding)), forbidding)
+    ]
+    assert_match(*slopes)
+
+
 class Unnormalised(torchcrf.CRF):
     def _compute_normalizer(self, emissions, mask):
         return 0
@@ -194,6 +214,6 @@ def test_an_unknown_version_is_left_alone_and_named(monkeypatch, request):
     (crf, batch), own = tagging(True), torchcrf.CRF.forward
     with pytest.warns(UserWarning, match="model .torchcrf.CRF.: its source is not that of"):
         assert type(convert(crf)) is torchcrf.CRF
-    with pytest.warns(UserWarning, match="leaves CRF to PyTorch"), enabled() as report:
+    with cyops.profile(), pytest.warns(UserWarning, match="leaves CRF"), enabled() as report:
         crf(*batch)
     assert not report.rows[0].on_cyops and torchcrf.CRF.forward is own

@@ -4,7 +4,7 @@
 # May use: host.
 
 cimport cython  # no-cython-lint
-from libc.math cimport INFINITY, M_LOG2E, NAN, sqrt  # no-cython-lint
+from libc.math cimport INFINITY, M_E, M_LN2, M_LOG2E, NAN, sqrt  # no-cython-lint
 from libc.stdint cimport *
 from libc.string cimport memcpy, memset  # no-cython-lint: the other files use these
 

@@ -141,6 +141,12 @@ SIMD vec if_less(vec a, vec b, vec yes, vec no) {
 #endif
 }
 
+/* a == b ? yes : no, likewise. */
+SIMD vec if_equal(vec a, vec b, vec yes, vec no) {
+    ivec equal = (ivec)(a == b);
+    return (vec)((equal & (ivec)yes) | (~equal & (ivec)no));
+}
+
 /* The first count lanes, 0 <= count <= LANES. Memory beyond them is not touched. */
 #ifdef USE_AVX2
 SIMD __m256i first_lanes(ptrdiff_t count) {

@@ -32,6 +32,7 @@ cdef extern from "base/simd.h" nogil:
     vec load_once(const real* source)
     vec in_register(vec v)
     vec if_less(vec a, vec b, vec yes, vec no)
+    vec if_equal(vec a, vec b, vec yes, vec no)
     vec madd(vec a, vec b, vec c)
     vec vmin(vec a, vec b)
     vec vmax(vec a, vec b)

@@ -30,33 +30,14 @@ class Call(NamedTuple):
     options: Any  # bool, int or str
 
 
-class Operator(ABC):
-    """Outputs are the results and then a tape: one array, whose size follows from the shapes."""
+class EagerOperator(ABC):
+    """Outputs are the results and then a tape, which is one array."""
 
     has_second_derivative = True
 
-    def __init__(self, name: str, indices: Any, options: Any) -> None:
-        """`indices` and `options` are the classes of those parts of its calls."""
-        self.name, self._indices, self._options = name, indices, options
-        fields = [f"{kind.__name__} {field}" for field, kind in options.__annotations__.items()]
-        call = ", ".join(["Tensor[] inputs", "Tensor?[] indices", *fields])
-        self._forward_op = torch.library.custom_op(
-            f"cyops::{name}",
-            self._with_flat_arguments(self.outputs, copies),
-            mutates_args=(),
-            schema=f"({call}, bool training) -> Tensor[]",
-        )
-        self._forward_op.register_fake(self._with_flat_arguments(self._fake, list))
-        self._forward_op.register_autograd(self._differentiate, setup_context=self._save)
-        self._backward_op = torch.library.custom_op(
-            f"cyops::{name}_backward",
-            self._with_flat_arguments(self.gradients, copies),
-            mutates_args=(),
-            schema=f"({call}, Tensor tape, Tensor?[] upstream, bool[] needed) -> Tensor[]",
-        )
-        self._backward_op.register_fake(
-            lambda inputs, *rest: [x.new_empty(x.shape) for x in compress(inputs, rest[-1])]
-        )
+    def __init__(self, name: str, indices: Any) -> None:
+        """`indices` is the class of that part of its calls."""
+        self.name, self._indices = name, indices
 
     @abstractmethod
     def forward(self, call: Call, training: bool) -> list[Array]:
@@ -69,10 +50,6 @@ class Operator(ABC):
         """An array for each `needed` input. Of several `upstream`, some may be None."""
 
     @abstractmethod
-    def shapes(self, call: Call) -> list[Sequence[Any]]:
-        """Those of the results, and then that of the tape."""
-
-    @abstractmethod
     def standard(self, call: Call) -> Sequence[Tensor]:
         """The results, from PyTorch's standard operators."""
 
@@ -81,25 +58,9 @@ class Operator(ABC):
         first = call.inputs[0]
         record(f"{self.name}({first.shape[-1]})", True, DTYPE_NAMES[first.dtype], start, calls)
 
-    @staticmethod
-    def takes(first: Any, others: Iterable[Any]) -> bool:
-        """Whether the kernels can read the `first` tensor, and no tracer must see into them."""
-        return not needs_standard_operators((first, *others)) and suits_kernels(first)
-
-    def __call__(self, call: Call) -> Sequence[Tensor]:
-        """The results, for inputs that are `in_one_dtype`, and so on one device."""
-        if self.takes(call.inputs[0], (*call.inputs, *call.indices)):
-            return self.run(call)
-        return run_standard(self.name, self.standard, call)
-
     def run(self, call: Call) -> Sequence[Tensor]:
-        """The results, from the kernels. In eager calls a `torch.library` operator is too slow."""
-        training = is_training(call.inputs)
-        if torch.compiler.is_dynamo_compiling():
-            indices = [as_tensor(item) for item in call.indices]
-            outputs = self._forward_op(call.inputs, indices, *call.options, training)
-            return outputs[:-1] if training else outputs
-        return self._run_eagerly(call, training)
+        """The results, from the kernels."""
+        return self._run_eagerly(call, is_training(call.inputs))
 
     @outside_graphs
     def _run_eagerly(self, call: Call, training: bool) -> Sequence[Tensor]:
@@ -116,13 +77,13 @@ class Operator(ABC):
 
     def gradients(
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
-    ) -> list[Tensor]:
-        """Those that are `needed`, from the kernels."""
+    ) -> list[Any]:
+        """Those that are `needed`, from the kernels; None for an input that no result uses."""
         adopt_thread_limit()
         start, arrays = perf_counter(), self.backward(call, tape, upstream, needed)
         if open_reports:
             self.report(call, start, 0)
-        return [*map(torch.from_numpy, compress(arrays, needed))]
+        return [x if x is None else torch.from_numpy(x) for x in compress(arrays, needed)]
 
     def standard_gradients(
         self, call: Call, sources: Sequence[Tensor], upstream: Sequence[Any], needed: Sequence[bool]
@@ -163,6 +124,58 @@ class Operator(ABC):
             f"cyops.torch.{self.name} has no second derivatives, nor has PyTorch's own, "
             f"which cyops.torch.revert gives back"
         )
+
+
+class Operator(EagerOperator):
+    """One that also has a place in compiled graphs, and chooses its own route."""
+
+    def __init__(self, name: str, indices: Any, options: Any) -> None:
+        """`indices` and `options` are the classes of those parts of its calls."""
+        super().__init__(name, indices)
+        self._options = options
+        fields = [f"{kind.__name__} {field}" for field, kind in options.__annotations__.items()]
+        call = ", ".join(["Tensor[] inputs", "Tensor?[] indices", *fields])
+        self._forward_op = torch.library.custom_op(
+            f"cyops::{name}",
+            self._with_flat_arguments(self.outputs, copies),
+            mutates_args=(),
+            schema=f"({call}, bool training) -> Tensor[]",
+        )
+        self._forward_op.register_fake(self._with_flat_arguments(self._fake, list))
+        self._forward_op.register_autograd(self._differentiate, setup_context=self._save)
+        self._backward_op = torch.library.custom_op(
+            f"cyops::{name}_backward",
+            self._with_flat_arguments(self.gradients, copies),
+            mutates_args=(),
+            schema=f"({call}, Tensor tape, Tensor?[] upstream, bool[] needed) -> Tensor[]",
+        )
+        self._backward_op.register_fake(
+            lambda inputs, *rest: [x.new_empty(x.shape) for x in compress(inputs, rest[-1])]
+        )
+
+    @abstractmethod
+    def shapes(self, call: Call) -> list[Sequence[Any]]:
+        """Those of the results, and then that of the tape."""
+
+    @staticmethod
+    def takes(first: Any, others: Iterable[Any]) -> bool:
+        """Whether the kernels can read the `first` tensor, and no tracer must see into them."""
+        return not needs_standard_operators((first, *others)) and suits_kernels(first)
+
+    def __call__(self, call: Call) -> Sequence[Tensor]:
+        """The results, for inputs that are `in_one_dtype`, and so on one device."""
+        if self.takes(call.inputs[0], (*call.inputs, *call.indices)):
+            return self.run(call)
+        return run_standard(self.name, self.standard, call)
+
+    def run(self, call: Call) -> Sequence[Tensor]:
+        """The results, from the kernels. In eager calls a `torch.library` operator is too slow."""
+        training = is_training(call.inputs)
+        if torch.compiler.is_dynamo_compiling():
+            indices = [as_tensor(item) for item in call.indices]
+            outputs = self._forward_op(call.inputs, indices, *call.options, training)
+            return outputs[:-1] if training else outputs
+        return self._run_eagerly(call, training)
 
     def _with_flat_arguments(self, method: Callable[..., Any], convert_indices: Any) -> Any:
         count = len(self._options._fields)
@@ -214,7 +227,7 @@ class _Node(torch.autograd.Function):
     """Of an eager call. It holds no memory but its saved tensors, which autograd manages."""
 
     @staticmethod
-    def forward(ctx: Any, job: tuple[Operator, Call], *sources: Tensor) -> Any:
+    def forward(ctx: Any, job: tuple[EagerOperator, Call], *sources: Tensor) -> Any:
         operator, (_, indices, options) = job
         # A saved leaf follows `x.data = ...`. An alias keeps the numbers that were used.
         inputs = [x.detach() if x.is_leaf else x for x in sources]

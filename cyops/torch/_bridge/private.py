@@ -12,6 +12,8 @@ from torch.nn.utils.parametrize import is_parametrized
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+hollow_tensor: Any = Tensor._make_wrapper_subclass  # which has a shape and a dtype, but no memory
 has_dispatch_modes = torch._C._len_torch_dispatch_stack
 ctc_forward = torch.ops.aten._ctc_loss
 ctc_backward = torch.ops.aten._ctc_loss_backward

@@ -33,21 +33,21 @@ class _ThisThread(local):
 this_thread = _ThisThread()
 
 
-def _has_stand_in(values: Iterable[Any]) -> bool:
+def has_stand_in(values: Iterable[Any]) -> bool:
     """Whether one of them, such as a fake or sharded tensor, gives operators its own meaning."""
     for value in values:
         if value is None or type(value) in PLAIN_TENSORS or isinstance(value, Watched):
             continue
         if isinstance(value, Proxy) or (isinstance(value, Tensor) and not value.is_nested):
             return True
-        if isinstance(value, (tuple, list)) and _has_stand_in(value):
+        if isinstance(value, (tuple, list)) and has_stand_in(value):
             return True
     return False
 
 
 def needs_standard_operators(values: Iterable[Any]) -> bool:
     """Whether something follows this call that must see more than the kernels' results."""
-    return is_followed() or _has_stand_in(values)
+    return is_followed() or has_stand_in(values)
 
 
 def obstacle(first: Any, values: Iterable[Any]) -> str | None:
@@ -55,7 +55,7 @@ def obstacle(first: Any, values: Iterable[Any]) -> str | None:
 
     `first` is the tensor that gives the call its dtype and device.
     """
-    if is_followed() or _has_stand_in((first, *values)):
+    if is_followed() or has_stand_in((first, *values)):
         return "a tracer, a transform or a tensor subclass"
     if not is_dense(first, DTYPES):
         return f"{str(first.dtype).removeprefix('torch.')} on {first.device.type}"

@@ -4,9 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from .._bridge.operator import is_training
 from .._bridge.tensors import DTYPES, suits_kernels
 from .._bridge.tracing import is_compiling, obstacle
 from .._crf import REDUCTIONS, best_paths, checked_call, log_likelihood
+
+_NOT_FINITE = "scores that are not finite"
 
 
 def _obstacle(module: Any, emissions: Any, tags: Any, mask: Any) -> str | None:
@@ -40,11 +43,15 @@ def forward(
         or most >= module.num_tags
     ):
         return "unusual arguments"
-    return log_likelihood(checked_call(module, emissions, mask, tags), reduction)
+    call = checked_call(module, emissions, mask, tags)
+    if is_training(call.inputs):  # the library keeps none of them, so they may change meanwhile
+        call = call._replace(inputs=[scores.clone() for scores in call.inputs])
+    result = log_likelihood(call, reduction)
+    return result if result.isfinite().all() else _NOT_FINITE
 
 
 def decode(module: Any, emissions: Tensor, mask: Any = None) -> Any:
     if reason := _obstacle(module, emissions, None, mask):
         return reason
     paths = best_paths(checked_call(module, emissions, mask, None))
-    return "scores that are not finite" if any([path[0] < 0 for path in paths]) else paths
+    return _NOT_FINITE if any([path[0] < 0 for path in paths]) else paths

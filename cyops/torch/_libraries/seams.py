@@ -4,7 +4,7 @@ import ast
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, wraps
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -160,8 +160,14 @@ def serving(library: str) -> Iterator[None]:
         for kind, seam in loaded_classes().items():
             if seam.library != library:
                 continue
-            if setting.is_on and (reason := unknown_version(kind)):
-                warn(f"cyops.enable leaves {seam.name} to PyTorch, as {reason}")
             for name in seam.methods.keys() & vars(kind):
                 stack.enter_context(replaced(kind, name, _for_process(kind, seam, name)))
         yield
+
+
+def warning(library: str) -> Any:
+    """The hook for `cyops.enable` alone."""
+    for kind, seam in loaded_classes().items():
+        if seam.library == library and (reason := unknown_version(kind)):
+            warn(f"cyops.enable leaves {seam.name} to PyTorch, as {reason}")
+    return nullcontext()

@@ -15,7 +15,10 @@ from .._mamba import causal_convolution
 from .._scans import selective_scan
 
 # The library's other keywords pack several sequences into one, or are older names.
-_UNUSED_KEYWORDS = {"num_items_in_batch", "output_hidden_states", "output_attentions", "use_cache"}
+_UNUSED_KEYWORDS = (
+    "num_items_in_batch", "output_attentions", "output_hidden_states", "position_ids",
+    "token_type_ids", "use_cache",
+)  # fmt: skip
 
 
 def _obstacle(mixer: Any, x: Any, cache: Any, mask: Any, keywords: dict[str, Any]) -> str | None:
@@ -25,9 +28,11 @@ def _obstacle(mixer: Any, x: Any, cache: Any, mask: Any, keywords: dict[str, Any
         return "weights that are not float32"
     if any([hasattr(part, "_hf_hook") for part in mixer.children()]):
         return "weights that accelerate moves"
-    others = [value for name, value in keywords.items() if name not in _UNUSED_KEYWORDS]
-    if x.ndim != 3 or x.numel() == 0 or any([value is not None for value in others]):
-        return "unusual arguments"
+    for name, value in keywords.items():
+        if value is not None and name not in _UNUSED_KEYWORDS:
+            return f"the argument {name}"
+    if x.ndim != 3 or x.numel() == 0 or mixer.activation not in ("silu", "swish"):
+        return "unusual arguments, or an activation other than SiLU"
     if cache is not None and cache.is_recording_past(mixer.layer_idx):
         return "a cache that records every step"
     return None
@@ -42,7 +47,7 @@ def _convolved(mixer: Any, x: Tensor, cache: Any) -> Tensor:
     if cache is not None:
         options = {"state_idx": 0, "conv_kernel_size": conv.kernel_size[0]}
         x = cache.update_conv_state(x.transpose(1, 2), mixer.layer_idx, **options).transpose(1, 2)
-    return mixer.act(causal_convolution(conv, x, None)[:, -steps:]).to(x.dtype)
+    return functional.silu(causal_convolution(conv, x, None)[:, -steps:]).to(x.dtype)
 
 
 def _state(mixer: Any, cache: Any) -> Tensor | None:

@@ -150,7 +150,7 @@ def _cell(mode: str) -> Override:
     """It only counts the calls."""
     return Override(
         getattr(torch.ops.aten, f"{mode.lower()}_cell").default,
-        lambda *_: "a cell, which takes one step a call",
+        lambda x, *_: obstacle(x, ()) or "a cell; cyops.torch.scan can run its whole loop",
         lambda x, hx, weight_ih, weight_hh, *_: (
             f"{mode.partition('_')[0]}Cell({weight_ih.shape[1]}, {weight_hh.shape[1]})"
         ),

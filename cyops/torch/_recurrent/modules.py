@@ -71,8 +71,12 @@ def run_on_kernels(
     data: list[Tensor], weights: list[Tensor], indices: Indices, options: Options, dropout: float
 ) -> Sequence[Tensor]:
     """y and the parts of the final state. `data` has x and the parts of the first, checked."""
-    if is_training(data + weights) and not all([w.requires_grad for w in weights]):
-        data = [part.clone() for part in data]  # torch.nn lets these change meanwhile
+    if is_training(data + weights):  # torch.nn keeps none of what is copied here, which may change
+        x, *state = data
+        if not all([w.requires_grad for w in weights]):
+            data = [part.clone() for part in data]
+        elif not (x.transpose(0, 1) if options.batch_first and x.ndim == 3 else x).is_contiguous():
+            data = [x.clone(memory_format=torch.contiguous_format), *state]
     return _run_layers(RECURRENCE.run, Call(data + weights, indices, options), len(data), dropout)
 
 

@@ -1,6 +1,6 @@
 # The product of Linear and Conv1d, and its gradients.
 #
-# Offers: nothing. Python calls it.
+# Offers: PackedDense.
 # May use: base, host, gemm.
 
 include "windows.pyx"

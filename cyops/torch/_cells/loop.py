@@ -1,0 +1,55 @@
+"""A scan as a plain loop of PyTorch's operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .nests import leaves, rebuilt, step_results
+
+
+def _chosen(is_on: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    """`is_on` is (batch,), and the others start with the batch."""
+    return torch.where(is_on.reshape(-1, *[1] * (yes.ndim - 1)).to(yes.device), yes, no)
+
+
+def _held(is_on: Tensor, new: Any, old: Any) -> Any:
+    """The new state of the sequences that are on, and the old one of the others."""
+    parts, before = leaves("the state that step returns", new), leaves("state", old)
+    if sorted(map(str, parts)) != sorted(map(str, before)):
+        raise ValueError("with lengths, step must return a state of the form that it was given")
+    return rebuilt(new, iter([_chosen(is_on, x, before[path]) for path, x in parts.items()]))
+
+
+def _without_padding(x: Tensor, lengths: Tensor) -> Tensor:
+    """A sequence's last step fills its padding, as a step may not be finite on zeros."""
+    steps = torch.arange(x.shape[0], device="cpu").unsqueeze(1)
+    x = x[torch.minimum(steps, lengths - 1).clamp(min=0), torch.arange(x.shape[1], device="cpu")]
+    return _chosen(lengths > 0, x.transpose(0, 1), x.new_zeros(())).transpose(0, 1)
+
+
+def run_loop(
+    step: Callable[..., Any], state: Any, xs: Any, lengths: Any, reverse: bool, batch_first: bool
+) -> tuple[Any, Any]:
+    """`lengths` is None or a checked tensor."""
+    inputs = [x.transpose(0, 1) if batch_first else x for x in leaves("xs", xs).values()]
+    steps, axis = inputs[0].shape[0], 1 if batch_first else 0
+    if steps == 0:  # only a call can show the form of y
+        _, y = step_results(step(state, rebuilt(xs, (x.new_zeros(x.shape[1:]) for x in inputs))))
+        empty = [part.unsqueeze(axis).narrow(axis, 0, 0) for part in leaves("y", y).values()]
+        return state, rebuilt(y, iter(empty))
+    if lengths is not None:
+        inputs = [_without_padding(x, lengths) for x in inputs]
+    columns, outputs = [x.unbind(0) for x in inputs], []
+    for time in range(steps - 1, -1, -1) if reverse else range(steps):
+        new, y = step_results(step(state, rebuilt(xs, iter([x[time] for x in columns]))))
+        parts = leaves("y", y)
+        if lengths is not None:
+            new = _held(lengths > time, new, state)
+            parts = {p: _chosen(lengths > time, x, x.new_zeros(())) for p, x in parts.items()}
+        state = new
+        outputs.append(parts)
+    outputs = outputs[::-1] if reverse else outputs
+    stacked = [torch.stack([output[path] for output in outputs], axis) for path in parts]
+    return state, rebuilt(y, iter(stacked))
