@@ -17,7 +17,7 @@ IN_REGISTERS, ON_TAPE, IN_CHUNK = range(3)
 # between its rows, so that one vector takes several of them.
 VECTOR = 16
 _OPCODES = {name: number for number, name in enumerate(FLOAT32.CELL_OPCODES)}
-_FIRST_CACHE, _SECOND_CACHE = 8 << 10, 128 << 10  # the reals that a tile may fill of them
+_FIRST_CACHE, _SECOND_CACHE = 12 << 10, 128 << 10  # the reals that a tile may fill of them
 
 
 class Place(NamedTuple):
@@ -39,6 +39,12 @@ class _Instruction(NamedTuple):
     width: int
     which: int  # the number of its array, number or matrix
     places: list[Place]  # the target, and then the operands
+
+    def may_overwrite(self, register: int | None, width: int) -> bool:
+        """Whether its target may be this register of this width, which it reads."""
+        is_elementwise = _OPCODES[self.opcode] < _OPCODES["fill"] and self.width == width
+        reads = [place for place in self.places if place.register == register]
+        return is_elementwise and all(place[2:] == (width, 0) for place in reads)
 
 
 class Routine(NamedTuple):
@@ -148,9 +154,8 @@ class _Writer:
         if is_constant or not (is_whole and writers and copy in body):
             return
         first, others = body[writers[0]], [item for item in body[writers[0] + 1 :] if item != copy]
-        reads = [place for place in first.places if place.register == state.register]
-        is_elementwise = _OPCODES[first.opcode] < _OPCODES["fill"] and first.width == state.stride
-        if reads and not (is_elementwise and {*reads} == {state}):
+        reads = any(place.register == state.register for place in first.places)
+        if reads and not first.may_overwrite(state.register, state.stride):
             return
         if any(place.register == state.register for item in others for place in item.places):
             return
@@ -170,13 +175,18 @@ class _Writer:
         total = 0
         for n, item in enumerate([*self.opening, *self.body], -len(self.opening)):
             registers = sorted({p.offset for p in item.places if p.space == IN_REGISTERS})
-            for register in [register for register in registers if register not in offsets]:
-                width = self.register_widths[register]
-                offsets[register] = free[width].pop() if free[width] else total
-                total = max(total, offsets[register] + width)
-            for register in registers:
-                if register not in lasting and last_uses[register] == n:
-                    free[self.register_widths[register]].append(offsets[register])
+            dying = [r for r in registers if r not in lasting and last_uses[r] == n]
+            target = item.places[0].register
+            if target is not None and target not in offsets:
+                width = self.register_widths[target]
+                spent = [r for r in dying if r != target and item.may_overwrite(r, width)]
+                if spent:
+                    dying.remove(spent[0])
+                    free[width].append(offsets[spent[0]])
+                offsets[target] = free[width].pop() if free[width] else total
+                total = max(total, offsets[target] + width)
+            for register in dying:
+                free[self.register_widths[register]].append(offsets[register])
         return offsets, total
 
 
@@ -222,7 +232,7 @@ def write_routine(
     products: Any = [nodes[n] for n in order if nodes[n][0] == "product" and n not in sources]
     weights = sum(outputs * nodes[operands[0]][1] for _, outputs, operands, _ in products)
     # Weights that do not fit the second cache are read once for many rows.
-    least_rows = 8 if carried and weights <= _SECOND_CACHE else 64
+    least_rows = 16 if carried and weights <= _SECOND_CACHE else 64
     tile_rows = max(least_rows, _FIRST_CACHE // max(width, 1) // 8 * 8)
     work = weights + 6 * sum(item.width for item in writer.body)
     bounds = len(writer.opening), len(writer.opening) + len(writer.body)

@@ -149,6 +149,7 @@ def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
             if is_matrix
             else rng.uniform(0.1, 0.5, shape)
         )
+    arrays[2] *= 3 if "norm" in name else 1  # or it is chaotic, and no two contenders agree
     arrays = [array.astype("f") for array in arrays]
     if variant.startswith("JAX"):
         os.environ["JAX_PLATFORMS"] = "cpu"

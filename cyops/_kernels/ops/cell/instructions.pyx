@@ -53,15 +53,17 @@ cdef inline void each_element(
 ) noexcept nogil:
     """It may read a vector beyond an operand's end, for which each space has room."""
     cdef Rows a = operands[0], b = operands[1], c = operands[2]
-    cdef Py_ssize_t i
+    cdef Py_ssize_t i, whole = width - width % LANES
+    cdef vec result
     for _ in range(rows):
-        i = 0
-        while i < width:
-            store_up_to(
-                target.data + i, width - i,
-                element_result(opcode, load(a.data + i), load(b.data + i), load(c.data + i)),
+        for i from 0 <= i < whole by LANES:
+            result = element_result(opcode, load(a.data + i), load(b.data + i), load(c.data + i))
+            store(target.data + i, result)
+        if whole < width:
+            result = element_result(
+                opcode, load(a.data + whole), load(b.data + whole), load(c.data + whole)
             )
-            i += LANES
+            store_part(target.data + whole, width - whole, result)
         target.data += target.stride
         a.data += a.stride
         b.data += b.stride
