@@ -150,7 +150,8 @@ def nodes_to_keep(program: Program, derivative: Derivative) -> list[int]:
     """
     count = len(program.nodes)
     wanted = set(ancestors(derivative.nodes, derivative.roots(), range(count)))
-    kept, at_hand = [], set()
+    kept: list[int] = []
+    at_hand: set[int] = set()
     for number, (operation, _, operands, _) in enumerate(program.nodes):
         if operation not in ("state", "product") and at_hand.issuperset(operands):
             at_hand.add(number)

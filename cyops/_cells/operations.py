@@ -41,7 +41,7 @@ def _normal_density(x: Value) -> Value:
     return (x * x * -0.5).apply("exp") * (1 / math.sqrt(2 * math.pi))
 
 
-# At ties and kinks, each derivative is that of PyTorch's operator of the name in the comment.
+# At ties and kinks, each derivative is PyTorch's.
 OPERATIONS = {
     "detach": Operation("copy"),
     "add": Operation("add", lambda g, y, a, b: (g, g)),
@@ -51,10 +51,10 @@ OPERATIONS = {
     "multiply_add": Operation("multiply_add", lambda g, y, a, b, c: (g * b, g * a, g)),
     "maximum": Operation("maximum", lambda g, y, a, b: _halved_at_ties(g, a, b)),
     "minimum": Operation("minimum", lambda g, y, a, b: _halved_at_ties(g, b, a)),
-    # clamp
+    # A bound that leaves the gradient at a tie to the first operand.
     "floor": Operation("maximum", lambda g, y, a, b: _split(b.apply("at_most", a), g)),
     "ceiling": Operation("minimum", lambda g, y, a, b: _split(a.apply("at_most", b), g)),
-    # relu and hardtanh, whose bounds are numbers
+    # A bound that is a number, and takes the gradient at a tie away, as in relu.
     "above": Operation("maximum", lambda g, y, a, b: (where(y.apply("at_most", b), 0, g), None)),
     "below": Operation("minimum", lambda g, y, a, b: (where(b.apply("at_most", y), 0, g), None)),
     "less": Operation("less"),

@@ -63,9 +63,8 @@ def _plan(step: Derivative, tape: Mapping[int, Place], writes_tape: bool) -> Pla
     chunk = _laid_out(nodes, (passed | factors) - tape.keys(), IN_CHUNK)
     homes = {**chunk, **tape}
 
-    plan = Plan(
-        [], [], [], [], *[sum(p.stride for p in part.values()) for part in (tape, chunk)], []
-    )
+    tape_width, chunk_width = [sum(p.stride for p in space.values()) for space in (tape, chunk)]
+    plan = Plan([], [], [], [], tape_width, chunk_width, [])
 
     def index_of(node: Node) -> int:
         operation, _, _, detail = node

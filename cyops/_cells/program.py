@@ -120,9 +120,14 @@ class Builder:
 
     def apply(self, operation: str, *operands: Operand) -> Value:
         """An operation on each element. Operands of width 1 are spread to the others' width."""
-        values = [item if isinstance(item, Value) else self.literal(item) for item in operands]
-        width = max([value.width for value in values])
-        return self.add(operation, width, tuple([value.spread(width).node for value in values]))
+        width, values = 1, []
+        for item in operands:  # a plain loop, as each traced operation comes through here
+            values.append(value := item if isinstance(item, Value) else self.literal(item))
+            width = value.width if value.width > width else width
+        nodes = [
+            value.node if value.width == width else value.spread(width).node for value in values
+        ]
+        return self.add(operation, width, tuple(nodes))
 
     def cat(self, parts: Sequence[Value]) -> Value:
         if len(parts) == 1:
@@ -135,7 +140,7 @@ class Builder:
 
 
 def ancestors(nodes: Sequence[Node], roots: Iterable[int], known: Any = ()) -> list[int]:
-    """The roots and all that they are computed from, in order, but nothing behind a `known` node."""
+    """The roots and all that they are computed from, in order. It stops at a `known` node."""
     found = set(roots)
     for number in reversed(range(len(nodes))):
         if number in found and number not in known:

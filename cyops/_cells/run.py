@@ -100,7 +100,7 @@ def _run(
 
 
 def forward(job: Job, needed: frozenset[int] = frozenset()) -> tuple[list[Array], Array]:
-    """The final states and then the outputs, and a tape for the gradients of the `needed` arrays."""
+    """The final states and the outputs, and a tape for the gradients of the `needed` arrays."""
     program, dtype = job.program, job.arrays[0].dtype
     plan, nodes = forward_plan(program, needed), program.nodes
     own: dict[Any, Array] = {}

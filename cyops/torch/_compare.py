@@ -146,7 +146,7 @@ def _show_progress(text: str) -> None:
 
 
 class _Detaching(TorchFunctionMode):
-    """A model may hold results, such as a state or a normalised weight, which PyTorch cannot copy."""
+    """A model may hold results, such as its last state, which PyTorch refuses to copy."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

@@ -89,7 +89,7 @@ def neuralhydrology(x: Tensor, units: int) -> Layer:
     inputs = {"dynamic_inputs": names, "static_attributes": names, "target_variables": ["flow"]}
     options = {"model": "ealstm", "head": "regression", "output_activation": "linear"}
     sizes = {"hidden_size": units, "seq_length": x.shape[1], "output_dropout": 0.0}
-    layer = EALSTM(Config(inputs | options | sizes | {"initial_forget_bias": 3}))
+    layer = EALSTM(Config(inputs | options | sizes))
     data = {"x_d": dict(zip(names, x.split(1, 2), strict=True)), "x_s": x[:, 0]}
 
     def scanned() -> Tensor:

@@ -1,4 +1,4 @@
-"""The NumPy examples, for a few steps, on made-up data in the format of the real."""
+"""The examples, for a few steps, on made-up data in the format of the real."""
 
 import itertools
 import re
@@ -62,7 +62,8 @@ def test_stress_marks(run, example):
     ]
 
 
-def test_japanese_vowels(run, rng):
+@pytest.fixture
+def vowels(rng):
     def lines(count):
         yield from ["#A comment", "@dimensions 12", "@data"]
         for speaker in np.arange(count) % 9:
@@ -70,8 +71,20 @@ def test_japanese_vowels(run, rng):
             yield ":".join([*(",".join(map(str, row)) for row in series), str(speaker + 1)])
 
     path = "aeon/datasets/data/JapaneseVowels/JapaneseVowels_{}.ts".format
-    output = run("japanese_vowels", {path("TRAIN"): lines(45), path("TEST"): lines(18)})
-    assert output.endswith("accuracy 100.0% (18 of 18)\n")
+    return {path("TRAIN"): lines(45), path("TEST"): lines(18)}
+
+
+def test_japanese_vowels(run, vowels):
+    assert run("japanese_vowels", vowels).endswith("accuracy 100.0% (18 of 18)\n")
+
+
+@pytest.mark.filterwarnings("error:cyops")
+def test_own_cell(run, vowels, tmp_path):
+    pytest.importorskip("torch"), pytest.importorskip("matplotlib")
+    output = run("own_cell", vowels)
+    loop, scan = map(float, re.findall(r"loss +([\d.]+)", output))
+    assert abs(loop - scan) < 0.002 and output.count("accuracy 100.0%") == 2
+    assert (tmp_path / "own_cell.png").exists()
 
 
 def test_mamba_streams(example, monkeypatch, capsys):

@@ -133,6 +133,7 @@ DOORS = {
     "torch": {
         "convert": "model * subclasses=None precision=None",
         "quantize": "model dtype * input_dtype=None subclasses=None linear=False",
+        "scan": "step state xs * lengths=None reverse=False batch_first=False",
         "compare": "model run",
         "revert": "model",
         "LSTM.forward": FORWARD,

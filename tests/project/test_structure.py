@@ -48,14 +48,19 @@ MAY_IMPORT = {
     "_kernels": "",
     "_recurrent": "_kernels",
     "_dense": "_kernels",
+    "_cells": "_kernels",
     "_ops": "_kernels _recurrent",
     "_formats": "_dense _recurrent",
     "_layers": "_dense _formats _recurrent",
     "_decoding": "_formats _kernels _ops",
     "torch._bridge": "_kernels _process",
     "torch._recurrent": "_kernels _process _recurrent torch._bridge",
+    "torch._cells": "_cells _process torch._bridge",
     "torch._frozen": "_dense _layers _process torch._bridge torch._recurrent",
-    "torch": "_kernels _ops _process _recurrent torch._bridge torch._frozen torch._recurrent",
+    "torch": (
+        "_kernels _ops _process _recurrent "
+        "torch._bridge torch._cells torch._frozen torch._recurrent"
+    ),
     "keras": "_formats _process _recurrent torch._bridge",
 }
 FRAMEWORKS = ("torch", "keras", "jax", "tensorflow")

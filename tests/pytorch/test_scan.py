@@ -72,7 +72,8 @@ torch.minimum(h, x) + torch.max(h, b) + h.clamp(-0.3, 0.4) + x.clamp(min=m) + x.
 torch.where(h > x, h, 2.0) + h.where(x <= 0, m) + (x >= b).double() + (h != x) * m + h.detach() * x
 ((h < 0) & ~(x > 0) | (m > 1)).to(h) * h + h.masked_fill(x == 1, 2) + (1 - (x > 0).float()) * b
 torch.cat(h.chunk(4, 1)[::-1], -1) + torch.cat([x.split([1, 5], 1)[1], m[:, :1]], dim=1)
-h[:, 0].unsqueeze(1) * x[..., -1:] + x[:, 2:3].squeeze(1)[:, None] + h[:, 1].view(-1, 1).expand_as(h)
+h[:, 0].unsqueeze(1) * x[..., -1:] + x[:, 2:3].squeeze(1)[:, None] * x
+h[:, 1].view(-1, 1).expand_as(h) + x.reshape(len(x), -1)
 torch.stack([a * m[:, 0] for a in h.unbind(1)[::-1]], 1) + torch.cat(x.split(4, -1)[::-1], 1)
 h * h.sum(1, True) + x.mean(-1)[:, None] + h.var(1, keepdim=True) + x.std(-1, False, True)
 h.softmax(1) + F.softmax(900 * x, dim=-1) + F.log_softmax(h, 1) + torch.softmax(x, 1)

@@ -144,7 +144,7 @@ def random_job(seed, lengths, dtype=np.float64, widths=(1, 3, 16, 17, 32), size=
 
 
 def both_passes(job, needed=None):
-    """The results, and the gradients for an upstream that depends on each result alone."""
+    """The results, and the gradients for an upstream that is those results."""
     needed = frozenset(range(len(job.arrays)) if needed is None else needed)
     results, tape = run.forward(job, needed)
-    return results, run.backward(job, needed, tape, [part * 0.5 + 1 for part in results])
+    return results, run.backward(job, needed, tape, results)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import cyops
-from support import calls
+from support import calls, cells
 from support.models import both_passes, model, random_input
 
 LENGTHS = [90, 60, 0, 120] * 4
@@ -16,6 +16,7 @@ LABELS = np.arange(1, 33), [2] * 16
 CALLS = [
     calls.make_call(name, LENGTHS, 16, 64) for name in ("rnn", "linear_scan", "selective_scan")
 ]
+CELL = cells.random_job(1, LENGTHS, np.float32, widths=(1, 48, 70))
 
 
 def run_all(_=None):
@@ -29,6 +30,7 @@ def run_all(_=None):
         [layer(X, LENGTHS) for layer in QUANTISED],
         [calls.both_passes(call, LENGTHS) for call in CALLS],
         (y, backward(y)),
+        cells.both_passes(CELL),
         cyops.row_conv(scores, LENGTHS, scores[:9]),
         cyops.row_conv_grad(scores, scores, LENGTHS, scores[:9]),
         cyops.log_softmax(scores),

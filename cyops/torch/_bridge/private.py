@@ -48,9 +48,15 @@ def _dispatch_keys() -> int:
     return torch._C._dispatch_tls_local_include_set().raw_repr()
 
 
-_plain_keys: list[int] = []  # those of a new thread, which is in no mode even if this import is
-(_new_thread := Thread(target=lambda: _plain_keys.append(_dispatch_keys()))).start()
-_new_thread.join()
+def in_no_mode(function: Callable[[], Any]) -> Any:
+    """Calls it on a new thread, which is in none of PyTorch's modes even if this import is."""
+    results = []
+    (thread := Thread(target=lambda: results.append(function()))).start()
+    thread.join()
+    return results[0]
+
+
+_PLAIN_KEYS = in_no_mode(_dispatch_keys)
 
 
 @constant_in_graphs
@@ -72,7 +78,7 @@ def is_followed() -> bool:
         return True
     if torch.compiler.is_dynamo_compiling():
         return is_exporting() or torch._C._are_functorch_transforms_active()
-    return _dispatch_keys() & ~_plain_keys[0] != 0  # all the others work by adding a key
+    return _dispatch_keys() & ~_PLAIN_KEYS != 0  # all the others work by adding a key
 
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd

@@ -22,6 +22,7 @@ from .tensors import DTYPES, is_dense
 from .watched import Watched
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+FOLLOWED = "a tracer, a transform or a tensor subclass"  # a reason, for a profile
 is_compiling = torch.compiler.is_dynamo_compiling
 
 
@@ -56,7 +57,7 @@ def obstacle(first: Any, values: Iterable[Any]) -> str | None:
     `first` is the tensor that gives the call its dtype and device.
     """
     if is_followed() or has_stand_in((first, *values)):
-        return "a tracer, a transform or a tensor subclass"
+        return FOLLOWED
     if not is_dense(first, DTYPES):
         return f"{str(first.dtype).removeprefix('torch.')} on {first.device.type}"
     if not is_compiling() and this_thread.wants_standard_gradients:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..._cells import operations
 from ..._cells.operations import where
 from ..._cells.program import Value
+from .._bridge.private import in_no_mode
 from .stand_ins import WHOLE_DTYPES, Operands, StandIn, Unsupported
 
 Handler = Callable[..., Any]
@@ -20,7 +21,7 @@ _EXACT_WHOLE = 1 << 24  # float32 holds every whole number below it
 
 
 def _of_reals(known: Operands, function: Callable[..., Value], *items: Any, **how: bool) -> StandIn:
-    values, axes = known.values(*items)
+    values, axes = known.values(items)
     return known.stand_in(function(*values), axes, known.real_dtype(items, **how))
 
 
@@ -32,12 +33,12 @@ def _unary(function: Callable[[Value], Value] | str, makes_reals: bool = True) -
 def _binary(operation: str, is_reversed: bool = False) -> Handler:
     def handler(known: Operands, input: Any, other: Any, *, alpha: Any = None) -> StandIn:
         items = (other, input) if is_reversed else (input, other)
-        (first, second), axes = known.values(*items)
+        (first, second), axes = known.values(items)
         dtype = known.real_dtype(items, operation == "divide")
         if operation == "subtract" and torch.bool in [getattr(x, "dtype", None) for x in items]:
             raise Unsupported("of a mask")  # which PyTorch refuses
         second = second if alpha is None else second * known.number(alpha)
-        return known.stand_in(first.apply(operation, second), axes, dtype)
+        return known.stand_in(known.builder.apply(operation, first, second), axes, dtype)
 
     return handler
 
@@ -49,8 +50,22 @@ def _power(known: Operands, input: Any, exponent: Any) -> StandIn:
     return _of_reals(known, lambda x, y: x.apply("power", y), input, exponent)
 
 
+def _slope_at_a_bound(bound: Any) -> float:
+    clamped: Any = torch.zeros(1, requires_grad=True).clamp_min(bound)
+    slopes = clamped.grad_fn(torch.ones_like(clamped))
+    return (slopes[0] if isinstance(slopes, tuple) else slopes).item()
+
+
+# PyTorch's versions differ in the slope of `clamp` at a bound that is a number, or a tensor.
+_BY_SLOPE = {1: ("floor", "ceiling"), 0.5: ("maximum", "minimum"), 0: ("above", "below")}
+_CLAMPS = in_no_mode(lambda: [_BY_SLOPE[_slope_at_a_bound(b)] for b in (0, torch.zeros(1))])
+
+
 def _clamp(known: Operands, input: Any, min: Any = None, max: Any = None) -> StandIn:
-    bounds = {name: b for name, b in (("floor", min), ("ceiling", max)) if b is not None}
+    names = _CLAMPS[isinstance(min, Tensor) or isinstance(max, Tensor)]
+    bounds = {
+        name: bound for name, bound in zip(names, (min, max), strict=True) if bound is not None
+    }
 
     def clamped(x: Value, *values: Value) -> Value:
         for name, bound in zip(bounds, values, strict=True):
@@ -92,7 +107,9 @@ def _leaky_relu(known: Operands, input: Any, negative_slope: Any = 0.01) -> Stan
 
 def _elu(known: Operands, input: Any, alpha: Any = 1.0) -> StandIn:
     def elu(x: Value, scale: Value) -> Value:
-        half = (x.apply("ceiling", 0) * 0.5).apply("tanh")  # exp(x) - 1 would cancel near 0
+        half = (where(x.apply("at_most", 0), x, 0) * 0.5).apply(
+            "tanh"
+        )  # exp(x) - 1 would cancel near 0
         return where(x.apply("at_most", 0), scale * (half + half) / (1 - half), x)
 
     return _of_reals(known, elu, input, alpha)
@@ -119,7 +136,7 @@ def _dropout(known: Operands, input: Any, p: float = 0.5, training: bool = True)
 
 def _comparison(compare: Callable[[Value, Value], Value]) -> Handler:
     def handler(known: Operands, input: Any, other: Any) -> StandIn:
-        (first, second), axes = known.values(input, other)
+        (first, second), axes = known.values((input, other))
         dtypes = {x.dtype for x in (input, other) if isinstance(x, Tensor)}
         limit = 128 if dtypes & {torch.uint8, torch.int8, torch.int16} else _EXACT_WHOLE
         is_exact = dtypes == {torch.bool} or (isinstance(other, int) and 0 <= other < limit)
@@ -134,7 +151,7 @@ def _logical(combine: Callable[..., Value]) -> Handler:
     def handler(known: Operands, *masks: Tensor) -> StandIn:
         if any([mask.dtype != torch.bool for mask in masks]):
             raise Unsupported("of anything but masks")
-        values, axes = known.values(*masks)
+        values, axes = known.values(masks)
         return known.stand_in(combine(*values), axes, torch.bool)
 
     return handler
@@ -143,7 +160,7 @@ def _logical(combine: Callable[..., Value]) -> Handler:
 def _where(known: Operands, condition: Tensor, input: Any, other: Any) -> StandIn:
     if condition.dtype != torch.bool:
         raise Unsupported("by anything but a mask")
-    values, axes = known.values(condition, input, other)
+    values, axes = known.values((condition, input, other))
     return known.stand_in(where(*values), axes, known.real_dtype((input, other)))
 
 

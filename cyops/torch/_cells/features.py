@@ -1,4 +1,4 @@
-"""PyTorch's functions along the features, and its products. The handlers are as in `elementwise`."""
+"""PyTorch's products and functions along the features, with handlers as in `elementwise`."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -55,6 +55,7 @@ def _unbind(known: Operands, input: StandIn, dim: int = 0) -> Any:
 
 def _index(known: Operands, input: Any, index: Any) -> StandIn:
     whole = slice(None)
+    last: Any
     first, last = index if type(index) is tuple and len(index) == 2 else (None, None)
     if type(input) is not StandIn or not (
         first is ... or (type(first) is slice and first == whole)

@@ -44,8 +44,8 @@ def _mask(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
 # The others are PyTorch's functions of the same names.
 _STANDARD: dict[str, Callable[..., Tensor]] = {
     "multiply_add": lambda a, b, c: a * b + c,
-    "floor": torch.clamp_min,
-    "ceiling": torch.clamp_max,
+    "floor": lambda a, b: torch.where(a < b, b, a),
+    "ceiling": lambda a, b: torch.where(a > b, b, a),
     "above": lambda a, b: torch.where(a <= b, b.detach(), a),
     "below": lambda a, b: torch.where(a >= b, b.detach(), a),
     "less": _mask(torch.lt),
@@ -64,7 +64,8 @@ _STANDARD: dict[str, Callable[..., Tensor]] = {
 def _standard_step(call: Call, given: dict[int, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """The program in PyTorch's operators. `given` has this step's states and inputs, by array."""
     program, tensors, batch = call.options.program, call.inputs, len(call.options.layout.lengths)
-    following, values = [node for _, node in program.carried], {}
+    following = [node for _, node in program.carried]
+    values: dict[int, Tensor] = {}
     for number in ancestors(program.nodes, [*following, *program.outputs]):
         operation, width, operands, detail = program.nodes[number]
         parts = [values[operand] for operand in operands]

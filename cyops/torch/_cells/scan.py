@@ -16,7 +16,7 @@ from .._bridge.lengths import padded_lengths
 from .._bridge.operator import Call
 from .._bridge.private import outside_graphs
 from .._bridge.tensors import copies, is_dense
-from .._bridge.tracing import is_compiling, needs_standard_operators
+from .._bridge.tracing import FOLLOWED, are_readable, is_compiling
 from .loop import run_loop
 from .nests import leaves, rebuilt
 from .operator import SCAN, NoIndices, Options
@@ -35,7 +35,7 @@ def _function_of(step: Any) -> Any:
 
 @lru_cache(maxsize=1024)
 def _verdict(code: Any, program: Any) -> list[bool]:
-    """It becomes true once two traces of that code have given that program, and the same constants."""
+    """It becomes true once two traces of that code have given that program and like constants."""
     return [False]
 
 
@@ -51,8 +51,7 @@ def _are_alike(first: Trace, second: Trace) -> bool:
 def _checked_trace(step: Any, make_trace: Callable[[], Trace]) -> Trace:
     """A program that is new for this step is traced again, to catch counters and hidden state."""
     first = make_trace()
-    function = _function_of(step)
-    verdict = _verdict(getattr(function, "__code__", type(step)), first.program)
+    verdict = _verdict(getattr(_function_of(step), "__code__", None), first.program)
     if not verdict[0]:
         second = make_trace()
         if not _are_alike(first, second):
@@ -105,8 +104,8 @@ def _kernel_dtype(states: list[Tensor], inputs: list[Tensor]) -> torch.dtype:
 
 def _quiet_obstacle(tensors: list[Tensor], lengths: Any) -> str | None:
     """Why the call gets the loop without a warning, as no other step would do better."""
-    if needs_standard_operators((*tensors, lengths)):
-        return "a tracer, a transform or a tensor subclass"
+    if not are_readable((*tensors, lengths)):
+        return FOLLOWED
     if torch.is_autocast_enabled("cpu") or not all([is_dense(x, READABLE_DTYPES) for x in tensors]):
         return "half precision or another device"
     return None if all([x.numel() for x in tensors]) else "no steps or no sequences"
@@ -136,7 +135,8 @@ def _scan_eagerly(
     if not quiet:
         try:
             dtype = _kernel_dtype([*states.values()], inputs)
-            layout = padded_layout(*inputs[0].shape[:2], copies(lengths), False, "lengths")
+            steps, batch = inputs[0].shape[:2]
+            layout = padded_layout(steps, batch, copies(lengths), False, "lengths")
             found = _checked_trace(step, partial(trace, step, state, xs, states, inputs, dtype))
         except Unsupported as error:
             reason = f"its step {error}"
@@ -160,7 +160,7 @@ def scan(
     reverse: bool = False,
     batch_first: bool = False,
 ) -> tuple[Any, Any]:
-    """Runs `state, y = step(state, x)` for each x of `xs`, and returns the last state and all the y."""
+    """Runs `state, y = step(state, x)` for each x of `xs`."""
     if not callable(step):
         raise TypeError(f"step must be a function of the state and x, got {type(step).__name__}")
     reverse, batch_first = flag("reverse", reverse), flag("batch_first", batch_first)

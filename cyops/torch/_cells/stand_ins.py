@@ -1,5 +1,6 @@
 """The tensors that a step is traced on, and how its other operands become values of a program."""
 
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NoReturn
 from weakref import ref
@@ -22,15 +23,16 @@ class Unsupported(Exception):
 
 
 class StandIn(Tensor):
-    """It has the shape and dtype of one step's tensor, (batch,) or (batch, features), but no data."""
+    """It has a dtype and a shape, (batch,) or (batch, features), but no data."""
 
     value: Value
+    axes: int  # as `ndim`, which is slower to read
     is_alone: bool  # no other tensor would share its memory, so it may be changed in place
 
     __torch_function__ = no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+    def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
         """Only code that the trace cannot follow comes this far, such as TorchScript."""
         raise RuntimeError(
             f"{function} was given a stand-in that cyops.torch.scan made for tracing. A step must "
@@ -55,7 +57,7 @@ class Operands:
     def stand_in(self, value: Value, axes: int, dtype: Any, is_alone: bool = True) -> StandIn:
         shape = (self.batch, value.width) if axes == 2 else (self.batch,)
         result = hollow_tensor(StandIn, shape, dtype=dtype, device="cpu")
-        result.value, result.is_alone = value, is_alone
+        result.value, result.axes, result.is_alone = value, axes, is_alone
         self.made.append(ref(result))
         return result
 
@@ -92,7 +94,7 @@ class Operands:
         if type(item) is StandIn:
             if item.value.builder is not self.builder:
                 raise Unsupported("of a tensor that an earlier call of the step has kept")
-            if item.ndim != axes:
+            if item.axes != axes:
                 raise Unsupported("of (batch,) with (batch, features), which mixes sequences")
             return item.value
         if not isinstance(item, Tensor):
@@ -105,10 +107,12 @@ class Operands:
         kind, shape = ("shared", (width,)) if rows == 1 else ("row", (rows, width))
         return self.builder.add(kind, width, (), self._constant(item, kind, shape))
 
-    def values(self, *items: Any) -> tuple[list[Value], int]:
+    def values(self, items: Sequence[Any]) -> tuple[list[Value], int]:
         """Of the operands of an operation on each element, with the result's number of axes."""
-        axes = max([item.ndim for item in items if type(item) is StandIn])
-        return [self.value(item, axes) for item in items], axes
+        for item in items:
+            if type(item) is StandIn:
+                return [self.value(other, item.axes) for other in items], item.axes
+        raise Unsupported
 
     def real_dtype(self, items: Any, makes_reals: bool = False) -> torch.dtype:
         """The dtype that PyTorch would compute in, which must be one that the program can hold."""

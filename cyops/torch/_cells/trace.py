@@ -3,10 +3,9 @@
 Whatever depends on neither the state nor x is left to PyTorch, and becomes a constant.
 """
 
+import inspect
 import random
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +71,7 @@ def _name_of(function: Any) -> str:
 
 
 def _has_effects(function: Any, keywords: dict[str, Any]) -> bool:
-    """Whether a call on ordinary tensors does more than give a result, so that once is not enough."""
+    """Whether a call does more than give a result, so that making it once is not enough."""
     name = getattr(function, "__name__", "").partition(".")[0]
     if name.startswith("__"):
         is_in_place = name.startswith("__i") and hasattr(Tensor, f"__{name[3:]}")
@@ -90,7 +89,7 @@ def _has_stand_ins(items: Any) -> bool:
 
 
 def _users_line() -> str:
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "cyops"):
         frame = frame.f_back
     return "" if frame is None else f" ({frame.f_code.co_filename}, line {frame.f_lineno})"
@@ -212,7 +211,7 @@ def trace(
     inputs: list[Tensor],
     dtype: torch.dtype,
 ) -> Trace:
-    """`states` and `inputs` are the checked leaves of the nests, the inputs with the steps first."""
+    """`states` and `inputs` are the nests' checked leaves, the inputs with the steps first."""
     steps, batch = inputs[0].shape[:2]
     known, given = Operands(batch, dtype), []
     for kind, tensors, lead in [

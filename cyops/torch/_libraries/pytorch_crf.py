@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._bridge.operator import is_training
 from .._bridge.tensors import DTYPES, suits_kernels
-from .._bridge.tracing import is_compiling, obstacle
+from .._bridge.tracing import FOLLOWED, is_compiling, obstacle
 from .._crf import REDUCTIONS, best_paths, checked_call, log_likelihood
 
 _NOT_FINITE = "scores that are not finite"
@@ -17,7 +17,7 @@ def _obstacle(module: Any, emissions: Any, tags: Any, mask: Any) -> str | None:
     if reason := obstacle(module.transitions, (emissions, tags, mask, *module.parameters())):
         return reason
     if is_compiling():
-        return "a tracer or transform"
+        return FOLLOWED
     if not (suits_kernels(emissions) and emissions.numel() and module.transitions.dtype in DTYPES):
         return "unusual arguments"
     module._validate(emissions, tags=tags, mask=mask)

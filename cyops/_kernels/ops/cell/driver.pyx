@@ -110,7 +110,8 @@ def run_cell(
     memset(&job, 0, sizeof(job))
     job.batch, job.reverse, job.backwards = &schedule.batch, reverse, backwards
     job.code = <Instruction*>view_of(code).data
-    job.opening, job.body, job.closing = Range(0, body), Range(body, closing), Range(closing, len(code))
+    job.opening, job.body = Range(0, body), Range(body, closing)
+    job.closing = Range(closing, len(code))
     job.steps = Range(first_step, first_step + steps)
 
     cdef Buffer counts = Buffer((steps + 1) * sizeof(Py_ssize_t))
@@ -136,11 +137,12 @@ def run_cell(
     threads = min(useful_threads(threads, rows * work / LANES), job.count)
     job.tiles = ceil_div(job.count, min(most_rows, <Py_ssize_t>MOST_CELL_ROWS))
     job.tiles = min(ceil_div(job.tiles, threads) * threads, job.count)
-    # A value whose width is not a multiple of a cache line's must still start on one.
+    # So that each value starts on a cache line, unless the tile is short.
     cdef Py_ssize_t capacity = ceil_div(job.count, job.tiles)
-    job.tile.capacities[<int>IN_REGISTERS] = capacity if capacity < 16 else ceil_div(capacity, 16) * 16
+    capacity = capacity if capacity < LINE_REALS else ceil_div(capacity, LINE_REALS) * LINE_REALS
+    job.tile.capacities[<int>IN_REGISTERS] = capacity
     cdef Arena arena = Arena(0)
-    job.registers = take_rows(&arena, threads, width * job.tile.capacities[0] + 4 * LINE_REALS)
+    job.registers = take_rows(&arena, threads, width * capacity + LANES)
     cdef Buffer registers = Buffer(arena.next)
     job.registers.data = <real*>registers.data
     with nogil:
