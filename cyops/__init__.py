@@ -2,15 +2,13 @@
 
 import sys as _sys
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # NumPy and OpenMP read their thread variables on loading, so `python -m cyops` must leave both to
 # its script. While Python looks for a module to run, the first argument is "-m".
 _arguments = getattr(_sys, "argv", [])
-_starts_command = _arguments[:1] == ["-m"] and _sys.orig_argv[-len(_arguments)] in (
-    "cyops",
-    "-mcyops",
-)
+_module_to_run = _sys.orig_argv[-len(_arguments)] if _arguments[:1] == ["-m"] else ""
+_starts_command = _module_to_run.removeprefix("-m") == "cyops"
 
 if not _starts_command:
     from ._bfloat16 import from_bfloat16, to_bfloat16
@@ -41,6 +39,7 @@ if not _starts_command:
         selective_scan_grad,
     )
     from ._process.switch import disable, enable, profile
+    from ._public import publish as _publish
     from ._ragged import pack, pad, unpack, unpad
     from ._row_conv_stream import RowConvStream
     from ._threads import get_num_threads, set_num_threads
@@ -111,5 +110,5 @@ __all__ = [
     "unpad",
 ]
 
-for _name in (globals().keys() & __all__) - {"__version__"}:
-    globals()[_name].__module__ = __name__  # pickles then name only what is public
+if not _starts_command:
+    _publish(__name__, [globals()[name] for name in __all__ if name != "__version__"])

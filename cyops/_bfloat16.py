@@ -1,5 +1,7 @@
 """bfloat16, which NumPy lacks, held as its bits: the high half of a float32's."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,7 @@
 """The lengths of a batch of sequences, and the rows of an array that their steps occupy."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
@@ -80,14 +82,14 @@ class LoD:
     def __init__(self, lengths: ArrayLike) -> None:
         self._set("lengths", lengths._layout.lengths if isinstance(lengths, LoD) else lengths)
 
-    def _set(self, name: str, value: ArrayLike) -> "LoD":
+    def _set(self, name: str, value: ArrayLike) -> LoD:
         lengths, offsets, self._rows, _ = _measured(name, value)
         lengths.flags.writeable = offsets.flags.writeable = False
         self._layout = Layout(lengths, offsets, 1, False)
         return self
 
     @classmethod
-    def from_offsets(cls, offsets: ArrayLike) -> "LoD":
+    def from_offsets(cls, offsets: ArrayLike) -> LoD:
         """From the first row of each sequence and then the total: [0, 2, 5] has lengths [2, 3]."""
         rows = _one_level("offsets", offsets)
         if rows.size == 0 or rows[0] != 0 or (rows[1:] < rows[:-1]).any():
@@ -118,7 +120,7 @@ class LoD:
     def __repr__(self) -> str:
         return f"LoD({np.array2string(self.lengths, separator=', ')})"
 
-    def __reduce__(self) -> tuple[type["LoD"], tuple[list[int]]]:
+    def __reduce__(self) -> tuple[type[LoD], tuple[list[int]]]:
         return LoD, (self.lengths.tolist(),)
 
 

@@ -1,5 +1,7 @@
 """Conversions between lists of sequences, ragged batches and padded batches. Any dtype."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise

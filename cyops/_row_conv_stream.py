@@ -1,5 +1,7 @@
 """Row convolution over a sequence that arrives in pieces."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,7 @@
 """The beam decoder of CTC outputs, its streams and its results."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Mapping
 from copy import copy
@@ -143,7 +145,7 @@ class CTCDecoder:
             warn_if_unsuited(spellings, lm._ngrams.parts[1], spaced=word_delimiter is not None)
 
     @classmethod
-    def from_vocab(cls, vocab: Mapping[str, int] | Iterable[str], **options: Any) -> "CTCDecoder":
+    def from_vocab(cls, vocab: Mapping[str, int] | Iterable[str], **options: Any) -> CTCDecoder:
         """From a vocabulary as its makers ship it: a dict from token to class, or a list.
 
         It finds the blank, the tokens that spell nothing and how words are marked. `options` are
@@ -225,7 +227,7 @@ class CTCDecoder:
             found.append(CTCHypothesis(text, score, marks[0], words))
         return found
 
-    def stream(self) -> "CTCDecoderStream":
+    def stream(self) -> CTCDecoderStream:
         return CTCDecoderStream(self)
 
     def _checked(
@@ -253,7 +255,7 @@ class CTCDecoder:
         return logits, lod, normalisers
 
     def _search(
-        self, logits: Array, lod: LoD, normalisers: Array, nbest: int, stream: "Beam | None"
+        self, logits: Array, lod: LoD, normalisers: Array, nbest: int, stream: Beam | None
     ) -> list[list[CTCHypothesis]]:
         from .._kernels.beam_search import search
 
@@ -304,11 +306,11 @@ class CTCDecoderStream(Stream):
         return self._advance(self._search, [], nbest, True)
 
     def _search(
-        self, beam: "Beam", logits: ArrayLike, nbest: int, ends: bool
-    ) -> tuple[list[CTCHypothesis], "Beam"]:
+        self, beam: Beam, logits: ArrayLike, nbest: int, ends: bool
+    ) -> tuple[list[CTCHypothesis], Beam]:
         rows, beam = self._decoder._checked(logits, None, None, is_stream=True), beam.copy()
         (hypotheses,) = self._decoder._search(*rows, nbest, beam)
         return hypotheses, type(beam)() if ends else beam
 
-    def __deepcopy__(self, memo: Any) -> "CTCDecoderStream":
+    def __deepcopy__(self, memo: Any) -> CTCDecoderStream:
         return copy(self)  # a beam belongs to its decoder, and both are immutable

@@ -1,5 +1,7 @@
 """What every layer has: its options, its weights, and their ways into files and pickles."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 

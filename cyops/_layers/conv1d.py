@@ -1,5 +1,7 @@
 """The convolution along a sequence, whole or in pieces."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -115,7 +117,7 @@ class Conv1d(DenseLayer):
         y, backward = self._vjp(x, windows, shape)
         return y, lod, backward
 
-    def stream(self) -> "Conv1dStream":
+    def stream(self) -> Conv1dStream:
         """For one sequence that arrives in pieces."""
         return Conv1dStream(self)
 

@@ -1,5 +1,7 @@
 """What Linear and Conv1d have in common: one packed product, and its gradients."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 

@@ -1,5 +1,7 @@
 """What LSTM, GRU and RNN have in common: running, stepping and gradients."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 

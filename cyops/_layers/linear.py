@@ -1,5 +1,7 @@
 """The fully connected layer."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 

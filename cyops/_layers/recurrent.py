@@ -1,5 +1,7 @@
 """The three public layers. Weights start uniform within 1 / sqrt(hidden_size), drawn from `rng`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 

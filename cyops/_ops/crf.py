@@ -1,5 +1,7 @@
 """The linear-chain conditional random field: its loss, gradients, marginals and best path."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

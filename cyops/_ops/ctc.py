@@ -1,5 +1,7 @@
 """Connectionist temporal classification: the loss, its gradient, alignment, greedy decoding."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Paddle's fused LSTM on a ragged batch."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,5 +1,7 @@
 """log_softmax and its gradient."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

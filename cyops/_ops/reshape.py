@@ -1,5 +1,7 @@
 """Paddle's reshape. It moves no data of its own, so it needs no kernel."""
 
+from __future__ import annotations
+
 import math
 
 import numpy as np

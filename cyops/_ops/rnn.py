@@ -1,5 +1,7 @@
 """MegEngine's stacked Elman network on a full, padded batch."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Row convolution: each feature is mixed with its own next few rows, or with earlier ones too."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np

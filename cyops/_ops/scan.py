@@ -1,5 +1,7 @@
 """Linear recurrences: the plain scan and Mamba's selective scan, with their gradients."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np

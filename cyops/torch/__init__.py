@@ -3,6 +3,7 @@
 # Under `cyops.enable` this import ends by importing our modules, so none may be under way.
 import torch as _torch  # noqa: F401
 
+from .._public import publish as _publish
 from ._cells.scan import scan
 from ._classes import _new_module
 from ._compare import compare
@@ -35,6 +36,5 @@ __all__ = [
     "selective_scan_fn",
 ]
 
-# Pickles then name no file of ours. They name the last two, which must stay as they are.
-for _item in [*map(globals().get, __all__), _new_module, _FrozenWeight]:
-    _item.__module__ = __name__
+# Pickles name the last two, which must stay as they are.
+_publish(__name__, [*map(globals().get, __all__), _new_module, _FrozenWeight])

@@ -1,5 +1,7 @@
 """The CTC loss on ragged tensors."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

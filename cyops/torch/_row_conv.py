@@ -1,5 +1,7 @@
 """Row convolution on tensors."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

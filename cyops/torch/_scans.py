@@ -1,5 +1,7 @@
 """The linear and selective scans on tensors."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

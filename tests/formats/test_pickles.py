@@ -5,7 +5,7 @@ import pickletools
 from importlib import import_module
 
 import pytest
-from support import SAVED, assert_same_bits
+from support import SAVED, assert_same_bits, run_python
 from support.pickles import stored_pickle
 
 import cyops
@@ -19,7 +19,13 @@ def test_public_objects_pickle_under_public_names(package):
         (_, _, _), (_, reference, _), *_ = pickletools.genops(
             pickle.dumps(getattr(module, name), 2)
         )
-        assert reference == f"{package} {name}"
+        alias = f"._{name}" * isinstance(getattr(module, name), type)
+        assert reference == f"{package}{alias} {name}"
+
+
+def test_a_new_process_finds_those_names():
+    data = pickle.dumps([cyops.GRU(2, 3), cyops.LoD([1]), cyops.LSTM])
+    run_python(f"import pickle; assert pickle.loads({data!r})[0].config['hidden_size'] == 3")
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru", "rnn"])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from operator import attrgetter
 from time import perf_counter
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, get_type_hints
 
 import torch
 from torch import Tensor
@@ -133,7 +133,7 @@ class Operator(EagerOperator):
         """`indices` and `options` are the classes of those parts of its calls."""
         super().__init__(name, indices)
         self._options = options
-        fields = [f"{kind.__name__} {field}" for field, kind in options.__annotations__.items()]
+        fields = [f"{kind.__name__} {field}" for field, kind in get_type_hints(options).items()]
         call = ", ".join(["Tensor[] inputs", "Tensor?[] indices", *fields])
         self._forward_op = torch.library.custom_op(
             f"cyops::{name}",
