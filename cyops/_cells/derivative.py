@@ -7,12 +7,13 @@ from itertools import accumulate, pairwise
 from operator import add
 from typing import Any, NamedTuple
 
-from .operations import OPERATIONS
+from .operations import OPERATIONS, where
 from .program import LEAVES, Builder, Node, Program, Value, ancestors, descendants
 
 # A backward step has arrays of its own, which its nodes name by a kind and a number: "grad" and
 # the number of an array of the forward step, or "grad_output" and the number of an output.
 Key = tuple[str, int]
+IS_NOT_LAST: Key = ("flag", 0)  # a state of the backward step, which starts as zeros
 
 
 class Derivative(NamedTuple):
@@ -35,7 +36,7 @@ def _has_derivative(operation: str) -> bool:
     return operation != "largest" and (entry is None or entry.derivative is not None)
 
 
-def _varied(program: Program, needed: Collection[int]) -> set[int]:
+def varied_nodes(program: Program, needed: Collection[int]) -> set[int]:
     """The nodes that depend on a needed array, at this step or through a state."""
     nodes = program.nodes
     flat = {number for number, node in enumerate(nodes) if not _has_derivative(node[0])}
@@ -69,77 +70,109 @@ def _total(builder: Builder, width: int, parts: Sequence[tuple[int, Value]]) -> 
     return reduce(add, [*whole, builder.cat(pieces)] if pieces else whole)
 
 
-def _one_step(
-    program: Program, varied: set[int], needed: Collection[int], states: set[int], outputs: Any
-) -> tuple[Derivative, set[int]]:
-    """With gradients for the next values of these states. It also gives the states that get one."""
-    builder, nodes = Builder(program.nodes), program.nodes
-    values = [Value(builder, number, node[1]) for number, node in enumerate(nodes)]
-    parts: dict[int, list[tuple[int, Value]]] = defaultdict(list)
-    result, totals = Derivative([], [], [], []), {}
+class _Pass:
+    """The backward step, with gradients for some outputs and for the next values of some states.
 
-    def carrier(leaf: int) -> Value:
-        return builder.add("state", nodes[leaf][1], (), ("grad", nodes[leaf][3]))
+    At a sequence's last step, nothing may use the next state. Its gradient is then zero, but zero
+    times a slope may be NaN. So what comes from a node that is not `always` used is dropped there.
+    """
 
-    for state, following in program.carried:
-        if state in states:
-            parts[following].append((0, carrier(state)))
-    for index in outputs:
-        node = program.outputs[index]
-        parts[node].append((0, builder.add("input", nodes[node][1], (), ("grad_output", index))))
+    def __init__(self, program: Program, needed: Collection[int], always: Any) -> None:
+        self.nodes, self.builder = program.nodes, Builder(program.nodes)
+        self.needed, self.always = needed, always
+        self.parts: dict[int, list[tuple[int, Value]]] = defaultdict(list)
+        self.totals: dict[int, Value] = {}
+        self.result = Derivative([], [], [], [])
 
-    for number in sorted(varied, reverse=True):
-        if not parts[number]:
-            continue
-        operation, width, operands, detail = nodes[number]
-        g = totals[number] = _total(builder, width, parts[number])
-        gradients: Any = ()
+    def value(self, number: int) -> Value:
+        return Value(self.builder, number, self.nodes[number][1])
+
+    def carrier(self, leaf: int) -> Value:
+        return self.builder.add("state", self.nodes[leaf][1], (), ("grad", self.nodes[leaf][3]))
+
+    def is_idle_at_last(self, number: int) -> bool:
+        return not (self.always is None or number in self.always)
+
+    def unless_last(self, value: Value) -> Value:
+        flag = self.builder.add("state", 1, (), IS_NOT_LAST)
+        pair = flag.node, self.builder.literal(1).node
+        if pair not in self.result.carried:
+            self.result.carried.append(pair)
+        return where(flag, value, 0)
+
+    def pass_on(self, source: int, operand: int, gradient: Value, start: int = 0) -> None:
+        goes_on = self.is_idle_at_last(operand) and self.nodes[operand][0] not in LEAVES
+        if self.is_idle_at_last(source) and not goes_on:
+            gradient = self.unless_last(gradient)
+        self.parts[operand].append((start, gradient))
+
+    def of_product(self, number: int, g: Value) -> list[Value]:
+        _, _, operands, (matrix, is_transposed) = self.nodes[number]
+        x = self.value(operands[0])
+        if matrix in self.needed:
+            pair = [self.unless_last(v) if self.is_idle_at_last(number) else v for v in (g, x)]
+            left, right = pair[::-1] if is_transposed else pair
+            self.result.products.append((matrix, left.node, right.node))
+        return [g.times(matrix, x.width, not is_transposed), g]
+
+    def visit(self, number: int) -> None:
+        operation, width, operands, detail = self.nodes[number]
+        g = self.totals[number] = _total(self.builder, width, self.parts[number])
+        values, gradients = [*map(self.value, operands)], []
         if operation == "input":
-            result.stores.append((g.node, ("grad", detail)))
+            self.result.stores.append((g.node, ("grad", detail)))
         elif operation in ("row", "shared"):
-            result.carried.append((carrier(number).node, (carrier(number) + g).node))
+            self.result.carried.append((self.carrier(number).node, (self.carrier(number) + g).node))
         elif operation == "slice":
-            parts[operands[0]].append((detail, g))
+            self.pass_on(number, operands[0], g, detail)
         elif operation == "cat":
-            ends = [*accumulate([0, *[nodes[operand][1] for operand in operands]])]
-            gradients = [g.columns(*edges) for edges in pairwise(ends)]
+            edges = accumulate([value.width for value in values], initial=0)
+            gradients = [g.columns(*pair) for pair in pairwise(edges)]
         elif operation == "spread":
             gradients = [g.fold("sum")]
         elif operation == "sum":
-            gradients = [g.spread(nodes[operands[0]][1])]
+            gradients = [g.spread(values[0].width)]
         elif operation == "product":
-            matrix, is_transposed = detail
-            gradients = [g.times(matrix, nodes[operands[0]][1], not is_transposed), g]
-            if matrix in needed:
-                pair = (operands[0], g.node) if is_transposed else (g.node, operands[0])
-                result.products.append((matrix, *pair))
+            gradients = self.of_product(number, g)
         elif operation != "state":
             derivative: Any = OPERATIONS[operation].derivative
-            gradients = derivative(g, values[number], *[values[operand] for operand in operands])
+            gradients = derivative(g, self.value(number), *values)
         for operand, gradient in zip(operands, gradients, strict=False):
             if gradient is not None:
-                parts[operand].append((0, gradient))
+                self.pass_on(number, operand, gradient)
 
-    for state in sorted(states):
-        earlier = totals.get(state) or builder.literal(0).spread(nodes[state][1])
-        result.carried.append((carrier(state).node, earlier.node))
-    result.nodes.extend(builder.nodes)
-    return result, {state for state, _ in program.carried if state in totals}
+    def run(self, program: Program, varied: set[int], states: set[int], outputs: Any) -> None:
+        for state, following in program.carried:
+            if state in states:
+                self.parts[following].append((0, self.carrier(state)))
+        for index in outputs:
+            node = program.outputs[index]
+            upstream = self.builder.add("input", self.nodes[node][1], (), ("grad_output", index))
+            self.parts[node].append((0, upstream))
+        for number in sorted(varied, reverse=True):
+            if self.parts[number]:
+                self.visit(number)
+        for state in sorted(states):
+            earlier = self.totals.get(state) or self.builder.literal(0).spread(self.nodes[state][1])
+            self.result.carried.append((self.carrier(state).node, earlier.node))
+        self.result.nodes.extend(self.builder.nodes)
 
 
 def differentiate(
     program: Program, needed: Collection[int], upstream: Sequence[bool]
 ) -> Derivative:
     """For the `needed` arrays. `upstream` says which final states and outputs have a gradient."""
-    varied, count = _varied(program, needed), len(program.carried)
+    varied, count = varied_nodes(program, needed), len(program.carried)
     given = [state for (state, _), has in zip(program.carried, upstream, strict=False) if has]
-    states = varied.intersection(given)
     outputs = [index for index, has in enumerate(upstream[count:]) if has]
-    while True:
-        derivative, reached = _one_step(program, varied, needed, states, outputs)
+    states, always = varied.intersection(given), None
+    while True:  # each turn adds the states whose gradients come from a later step
+        step = _Pass(program, needed, always)
+        step.run(program, varied, states, outputs)
+        reached = {state for state, _ in program.carried if state in step.totals}
         if reached <= states:
-            return derivative
-        states |= reached
+            return step.result
+        states, always = states | reached, step.totals if always is None else always
 
 
 def nodes_to_keep(program: Program, derivative: Derivative) -> list[int]:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .derivative import Derivative, differentiate, nodes_to_keep
+from .derivative import Derivative, differentiate, nodes_to_keep, varied_nodes
 from .program import Node, Program, ancestors, descendants
 from .routine import IN_CHUNK, ON_TAPE, Place, Routine, write_routine
 
@@ -107,3 +107,11 @@ def forward_plan(program: Program, needed: frozenset[int]) -> Plan:
 def backward_plan(program: Program, needed: frozenset[int], upstream: tuple[bool, ...]) -> Plan:
     step = differentiate(program, needed, upstream)
     return _plan(step, _tape(program, needed), False)
+
+
+@lru_cache(maxsize=256)
+def constant_results(program: Program, needed: frozenset[int]) -> list[int]:
+    """The numbers of the final states and outputs that depend on none of the `needed` arrays."""
+    results = [*[state for state, _ in program.carried], *program.outputs]
+    varied = varied_nodes(program, needed)
+    return [number for number, node in enumerate(results) if node not in varied]

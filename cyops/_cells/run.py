@@ -10,6 +10,7 @@ from .._checks import Array
 from .._kernels import KERNELS
 from .._lod import Layout
 from .._threads import get_num_threads
+from .derivative import IS_NOT_LAST
 from .plan import Plan, backward_plan, forward_plan
 from .program import Program
 from .routine import ON_TAPE, VECTOR, Place
@@ -126,7 +127,7 @@ def backward(
     tape = _space(schedule.rows, plan.tape_width, dtype, tape_memory)
     finals = {program.nodes[s][3]: g for (s, _), g in zip(program.carried, upstream, strict=False)}
     own: dict[Any, Any] = {("grad_output", n): part for n, part in enumerate(upstream[count:])}
-    gradients = {}
+    own[IS_NOT_LAST], gradients = np.zeros((batch, 1), dtype), {}
     for key in [key for key in plan.arrays if type(key) is tuple and key[0] == "grad"]:
         array, final = job.arrays[key[1]], finals.get(key[1])
         width = array.shape[-1]

@@ -14,6 +14,7 @@ from support import assert_same_bits
 from support.torch_models import GRAPH_MAKERS, assert_match, tensors, wavy_loss
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import cyops
 from cyops.torch import scan
@@ -80,6 +81,8 @@ h.softmax(1) + F.softmax(900 * x, dim=-1) + F.log_softmax(h, 1) + torch.softmax(
 F.layer_norm(h, (6,), b, b * 2, 0.1) + F.layer_norm(x, [6])
 (h * 2).add_(x).mul_(3).relu_() + F.relu(x + 1, inplace=True) + x.clone().clamp_(min=0)
 h + torch.ones_like(h) + h.new_zeros(h.shape) + torch.full((len(x), h.size(1)), 0.5) + m.type_as(h)
+torch.cat([h[:, ::2], x[...].narrow(1, -3, 2), x[:][:, 0, None]], axis=1) + (h @ b).unsqueeze(1)
+((h > 0) * (x > 0) ^ (m > 0)).long() * +h + F.relu6(5 * x) + (h > x).type(h.dtype).contiguous()
 m
 x
 """
@@ -202,7 +205,7 @@ def test_nests_masks_and_whole_numbers():
     def step(state, x):
         seen = state["seen"] | x.second["done"]
         total = state["total"] * (1 - x.second["count"].float()) + x.first * (x.second["count"] < 1)
-        return {"seen": seen, "total": total}, [Pair(total, None), {"seen": seen}]
+        return {"total": total, "seen": seen}, [Pair(total, None), {"seen": seen}]
 
     state = {"total": torch.zeros(BATCH), "seen": torch.zeros(BATCH, dtype=torch.bool)}
     flags = {"done": torch.rand(STEPS, BATCH) < 0.3, "count": torch.randint(2, (STEPS, BATCH))}
@@ -284,12 +287,14 @@ def through_a_view(h):
         (lambda h: h.t(), "uses t "),
         (lambda h: F.layer_norm(h, h.shape), "across the batch"),
         (lambda h: h.float().double(), "float32"),
-        (lambda h: torch.div(h, 0.3, rounding_mode="floor"), "with these arguments"),
+        (lambda h: torch.div(h, 0.3, rounding_mode="floor"), "rounding mode"),
         (lambda h: F.dropout(h, 0.5), "dropout in training"),
         (lambda h: h * torch.rand(UNITS), "draws random numbers"),
         (lambda h: h if random.random() < 0.5 else -h, "draws random numbers"),
         (lambda h: h * np.random.rand(), "draws random numbers"),
         (Reversed.apply, "custom autograd function"),
+        (lambda h: h + Reversed.apply(torch.ones(UNITS, requires_grad=True)), "custom autograd"),
+        (lambda h: torch.max(h, 1)[0][:, None] + h, "an axis"),
         (hooked, "register_hook"),
         (swallowed, "uses cos"),
         (through_a_view, "in place"),
@@ -423,3 +428,103 @@ def test_mistakes(change, error, message):
     call = {"step": lambda h, x: (h + x, h), "state": torch.ones(3, 4), "xs": torch.ones(5, 3, 4)}
     with pytest.raises(error, match=message):
         scan(**call | change)
+
+
+@pytest.mark.filterwarnings("ignore:cyops")
+def test_the_loop_keeps_lengths_from_a_step_that_changes_its_state():
+    def by_key(state, x):
+        state["h"] = state["h"] + x.cos()
+        return state, None
+
+    def in_place(h, x):
+        h += x.cos()
+        return h, None
+
+    xs, lengths = torch.zeros(3, 2), [3, 1]
+    assert scan(by_key, {"h": torch.zeros(2)}, xs, lengths=lengths)[0]["h"].tolist() == lengths
+    assert scan(in_place, torch.zeros(2), xs, lengths=lengths)[0].tolist() == lengths
+
+
+@pytest.mark.filterwarnings("ignore:cyops")
+def test_large_whole_numbers_pass_through_exactly():
+    times = 1_700_000_001 + torch.arange(4).view(2, 2)
+    assert torch.equal(scan(lambda h, x: (h, x), torch.zeros(2), times)[1], times)
+
+
+@pytest.mark.parametrize("last", [torch.nan, 0.0])
+def test_a_last_state_that_nothing_uses_spoils_no_gradient(last):
+    h, weight, scale = leaf(BATCH, UNITS), leaf(UNITS, UNITS), leaf(UNITS)
+    xs = torch.rand(STEPS, BATCH, UNITS, dtype=torch.float64).index_fill(0, torch.tensor(-1), last)
+    leaves = [h, weight, scale, xs.requires_grad_()]
+
+    def step(h, x):
+        return (h + (x * scale.exp()).sqrt() @ weight).tanh(), h * scale
+
+    got, want = [with_gradients(run(step, h, xs)[1], leaves) for run in (on_kernels, plain)]
+    assert all(part.isfinite().all() for part in want[1])
+    assert_match(got, want)
+
+
+def test_the_loop_computes_nothing_singular_in_the_padding():
+    xs, scale = torch.tensor([[0.1, 0.6, 0], [0.1, 9, 0]]), torch.ones((), requires_grad=True)
+
+    def slope(**options):
+        def step(h, x):
+            return h - x, (h - x).sqrt() * x.log() * scale
+
+        _, ys = on_kernels(step, torch.ones(3), xs, lengths=[2, 1, 0])
+        return torch.autograd.grad(ys.sum(), scale, **options)
+
+    assert_match(slope(create_graph=True), slope())
+
+
+@pytest.mark.filterwarnings("ignore:cyops")
+def test_checkpoints_round_a_scan_and_within_its_step():
+    h, xs, rate = leaf(BATCH, UNITS), leaf(STEPS, BATCH, UNITS), leaf(UNITS)
+
+    def step(h, x):
+        return (h * rate.exp() + x).tanh(), h
+
+    def outer(step, h, xs):
+        return checkpoint(on_kernels, step, h, xs, use_reentrant=False)
+
+    assert_as_plain(step, h, xs, [rate], run=outer)
+    assert_as_plain(lambda h, x: checkpoint(step, h, x, use_reentrant=False), h, xs, [rate], scan)
+
+
+@pytest.mark.filterwarnings("ignore:cyops")
+def test_a_mask_that_the_step_draws_once_differs_from_scan_to_scan():
+    def masks(run):
+        torch.manual_seed(0)
+        found = [[], []]
+        for kept in found:
+
+            def step(h, x, kept=kept):
+                kept[:] = kept or [torch.rand(h.shape)]
+                return h * kept[0] + x, None
+
+            run(step, torch.ones(BATCH), torch.ones(STEPS, BATCH))
+        return found
+
+    assert_same_bits(masks(scan), masks(plain))
+
+
+def test_a_hook_that_comes_later_is_noticed():
+    model, xs, seen = Model(), torch.randn(STEPS, BATCH, UNITS), []
+    model(xs, None)
+    model.layer.register_forward_hook(lambda _, __, y: seen.append(y))
+    with pytest.warns(UserWarning, match="keeps one of its tensors"):
+        model(xs, None)
+    assert [type(y) for y in seen[-STEPS:]] == [torch.Tensor] * STEPS
+
+
+def test_the_first_state_may_take_the_last_and_constants_want_no_gradient():
+    h, xs, count = torch.zeros(BATCH, UNITS), leaf(STEPS, BATCH, UNITS), torch.zeros(BATCH).double()
+
+    def step(state, x):
+        return ((state[0] + x).tanh(), state[1] + 1), (state[0], x.detach())
+
+    (last, count), (ys, copies) = on_kernels(step, (h := h.double(), count), xs)
+    h.copy_(last.detach())
+    ys.sum().backward()
+    assert xs.grad.any() and not (count.requires_grad or copies.requires_grad)

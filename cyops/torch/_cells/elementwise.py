@@ -31,9 +31,18 @@ def _unary(function: Callable[[Value], Value] | str, makes_reals: bool = True) -
 
 
 def _binary(operation: str, is_reversed: bool = False) -> Handler:
-    def handler(known: Operands, input: Any, other: Any, *, alpha: Any = None) -> StandIn:
+    def handler(
+        known: Operands, input: Any, other: Any, *, alpha: Any = None, rounding_mode: Any = None
+    ) -> StandIn:
         items = (other, input) if is_reversed else (input, other)
+        if rounding_mode or (operation in ("minimum", "maximum") and not isinstance(other, Tensor)):
+            raise Unsupported("with a rounding mode or an axis")
         (first, second), axes = known.values(items)
+        if (
+            operation == "multiply"
+            and getattr(input, "dtype", None) is getattr(other, "dtype", None) is torch.bool
+        ):
+            return known.stand_in(first * second, axes, torch.bool)
         dtype = known.real_dtype(items, operation == "divide")
         if operation == "subtract" and torch.bool in [getattr(x, "dtype", None) for x in items]:
             raise Unsupported("of a mask")  # which PyTorch refuses
@@ -138,8 +147,9 @@ def _comparison(compare: Callable[[Value, Value], Value]) -> Handler:
     def handler(known: Operands, input: Any, other: Any) -> StandIn:
         (first, second), axes = known.values((input, other))
         dtypes = {x.dtype for x in (input, other) if isinstance(x, Tensor)}
-        limit = 128 if dtypes & {torch.uint8, torch.int8, torch.int16} else _EXACT_WHOLE
-        is_exact = dtypes == {torch.bool} or (isinstance(other, int) and 0 <= other < limit)
+        is_narrow = dtypes & {torch.uint8, torch.int8, torch.int16}
+        exact = range(128) if is_narrow else range(1 - _EXACT_WHOLE, _EXACT_WHOLE)
+        is_exact = dtypes == {torch.bool} or (isinstance(other, int) and other in exact)
         if not is_exact and known.real_dtype((input, other)) != known.dtype:
             raise Unsupported("in float32 beside float64")
         return known.stand_in(compare(first, second), axes, torch.bool)
@@ -161,7 +171,9 @@ def _where(known: Operands, condition: Tensor, input: Any, other: Any) -> StandI
     if condition.dtype != torch.bool:
         raise Unsupported("by anything but a mask")
     values, axes = known.values((condition, input, other))
-    return known.stand_in(where(*values), axes, known.real_dtype((input, other)))
+    are_masks = {getattr(x, "dtype", None) for x in (input, other)} == {torch.bool}
+    dtype = torch.bool if are_masks else known.real_dtype((input, other))
+    return known.stand_in(where(*values), axes, dtype)
 
 
 def _masked_fill(known: Operands, input: Tensor, mask: Tensor, value: Any) -> StandIn:
@@ -175,14 +187,23 @@ def cast(known: Operands, input: StandIn, dtype: torch.dtype) -> StandIn:
     if dtype == input.dtype:
         return input
     value = known.value(input, input.ndim)
+    is_exact = dtype in WHOLE_DTYPES and input.dtype == torch.bool
+    is_exact |= dtype == torch.float32 and input.dtype in WHOLE_DTYPES
     if dtype == torch.bool:
         value = 1 - value.apply("equal", 0)
-    elif dtype != known.dtype and not (dtype == torch.float32 and input.dtype in WHOLE_DTYPES):
+    elif not (is_exact or dtype == known.dtype):
         raise Unsupported(f"to {dtype}")
     return known.stand_in(value, input.ndim, dtype)
 
 
-def _to(known: Operands, input: Any, *targets: Any, dtype: Any = None, device: Any = "cpu") -> Any:
+def _to(
+    known: Operands,
+    input: Any,
+    *targets: Any,
+    dtype: Any = None,
+    device: Any = "cpu",
+    non_blocking: bool = False,
+) -> Any:
     """It also serves `type_as`, where only the target may be a stand-in."""
     for target in targets:
         if isinstance(target, Tensor):
@@ -228,6 +249,8 @@ HANDLERS: dict[str, Handler] = {
     "leaky_relu": _leaky_relu,
     "elu": _elu,
     "hardtanh": _hardtanh,
+    "relu6": lambda known, input: _hardtanh(known, input, 0, 6),
+    "expit": _unary("sigmoid"),
     "softplus": _softplus,
     "gelu": _gelu,
     "dropout": _dropout,
@@ -244,13 +267,18 @@ HANDLERS: dict[str, Handler] = {
     "logical_not bitwise_not __invert__": _logical(lambda a: 1 - a),
     "logical_and bitwise_and __and__": _logical(Value.__mul__),
     "logical_or bitwise_or __or__": _logical(lambda a, b: a.apply("maximum", b)),
+    "logical_xor bitwise_xor __xor__": _logical(_unequal),
     "where": _where,
     "masked_fill": _masked_fill,
     "to type_as": _to,
+    "type": cast,
+    "int": lambda known, input: cast(known, input, torch.int32),
+    "long": lambda known, input: cast(known, input, torch.int64),
     "float": lambda known, input: cast(known, input, torch.float32),
     "double": lambda known, input: cast(known, input, torch.float64),
     "bool": lambda known, input: cast(known, input, torch.bool),
-    "contiguous cpu": lambda known, input: input,
+    "cpu positive __pos__": lambda known, input: input,
+    "contiguous": lambda known, input: known.view(input, input.value, input.ndim),  # or a copy
     "clone": lambda known, input: known.stand_in(input.value, input.ndim, input.dtype),
     "detach": lambda known, input: known.view(
         input, known.value(input, input.ndim).apply("detach"), input.ndim

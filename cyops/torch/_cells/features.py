@@ -54,24 +54,35 @@ def _unbind(known: Operands, input: StandIn, dim: int = 0) -> Any:
 
 
 def _index(known: Operands, input: Any, index: Any) -> StandIn:
-    whole = slice(None)
-    last: Any
-    first, last = index if type(index) is tuple and len(index) == 2 else (None, None)
-    if type(input) is not StandIn or not (
-        first is ... or (type(first) is slice and first == whole)
-    ):
+    first, *rest = index if type(index) is tuple else [index]
+    keeps_batch = first is ... or (type(first) is slice and first == slice(None))
+    if type(input) is not StandIn or not keeps_batch:
         raise Unsupported("of anything but [:, columns]")
-    if last is None and input.ndim == 1:
-        return _reshape(known, input, -1, 1)
-    x = _features(known, input)
+    if rest and rest[-1] is None:
+        return _unsqueeze(known, _index(known, input, (first, *rest[:-1])), 1)
+    if not rest:
+        return known.view(input, known.value(input, input.ndim), input.ndim)
+    (last,), x = rest, _features(known, input)
     if isinstance(last, (Tensor, bool)):
         raise Unsupported("by a tensor")
     columns = range(x.width)[last]
     if isinstance(columns, int):
         return known.view(input, x.columns(columns, columns + 1), 1)
-    if not columns or columns.step != 1:
-        raise Unsupported("by an empty slice, or one with a step")
-    return known.view(input, x.columns(columns.start, columns.stop), 2)
+    if not columns or columns.step < 0:
+        raise Unsupported("by an empty slice")
+    spans = [(columns.start, columns.stop)] if columns.step == 1 else [(n, n + 1) for n in columns]
+    return known.view(input, known.builder.cat([x.columns(*span) for span in spans]), 2)
+
+
+def _select(known: Operands, input: Any, dim: int, index: int) -> StandIn:
+    _features(known, input, dim)
+    return _index(known, input, (..., index))
+
+
+def _narrow(known: Operands, input: Any, dim: int, start: int, length: int) -> StandIn:
+    x = _features(known, input, dim)
+    columns = range(x.width)[start:]
+    return known.view(input, x.columns(columns[0], columns[range(length)[-1]] + 1), 2)
 
 
 def _reshape(known: Operands, input: Any, *sizes: Any) -> StandIn:
@@ -204,6 +215,8 @@ def _linear(known: Operands, input: Any, weight: Any, bias: Any = None) -> Stand
 
 
 def _matmul(known: Operands, input: Any, other: Any) -> StandIn:
+    if other.ndim == 1 and type(other) is not StandIn:
+        return known.stand_in(_times(known, input, other.unsqueeze(1), True, None), 1, known.dtype)
     return known.stand_in(_times(known, input, other, True, None), 2, known.dtype)
 
 
@@ -283,7 +296,9 @@ def _new(name: str) -> Handler:
 
 HANDLERS: dict[str, Handler] = {
     "chunk": _chunk,
-    "split": _split,
+    "split split_with_sizes": _split,
+    "select": _select,
+    "narrow": _narrow,
     "unbind": _unbind,
     "__getitem__": _index,
     "reshape view": _reshape,
@@ -292,7 +307,8 @@ HANDLERS: dict[str, Handler] = {
     "squeeze": _squeeze,
     "expand": _expand,
     "expand_as": lambda known, input, other: _expand(known, input, other.shape),
-    "cat concat": lambda known, tensors, dim=0: _joined(known, tensors, dim, 2),
+    "cat concat concatenate": lambda known, tensors, dim=0: _joined(known, tensors, dim, 2),
+    "hstack": lambda known, tensors: _joined(known, tensors, 1, 2),
     "stack": lambda known, tensors, dim=0: _joined(known, tensors, dim, 1),
     "sum": _fold(lambda x: x.fold("sum")),
     "mean": _fold(operations.mean),
@@ -302,7 +318,10 @@ HANDLERS: dict[str, Handler] = {
     "log_softmax": _softmax(operations.log_softmax),
     "layer_norm": _layer_norm,
     "linear": _linear,
-    "matmul mm __matmul__": _matmul,
+    "matmul __matmul__": _matmul,
+    "mm": lambda known, input, mat2: known.stand_in(
+        _times(known, input, mat2, True, None), 2, known.dtype
+    ),
     "addmm": _addmm,
     "lstm_cell": _cell(4, _lstm),
     "gru_cell": _cell(3, _gru),

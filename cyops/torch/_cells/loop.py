@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from .._bridge.lengths import count_to
 from .nests import leaves, rebuilt, step_results
 
 
@@ -15,18 +17,37 @@ def _chosen(is_on: Tensor, yes: Tensor, no: Tensor) -> Tensor:
 
 
 def _held(is_on: Tensor, new: Any, old: Any) -> Any:
-    """The new state of the sequences that are on, and the old one of the others."""
+    """The new state of the sequences that are on, and the old one of the others, in new tensors."""
     parts, before = leaves("the state that step returns", new), leaves("state", old)
     if sorted(map(str, parts)) != sorted(map(str, before)):
         raise ValueError("with lengths, step must return a state of the form that it was given")
     return rebuilt(new, iter([_chosen(is_on, x, before[path]) for path, x in parts.items()]))
 
 
-def _without_padding(x: Tensor, lengths: Tensor) -> Tensor:
-    """A sequence's last step fills its padding, as a step may not be finite on zeros."""
-    steps = torch.arange(x.shape[0], device="cpu").unsqueeze(1)
-    x = x[torch.minimum(steps, lengths - 1).clamp(min=0), torch.arange(x.shape[1], device="cpu")]
-    return _chosen(lengths > 0, x.transpose(0, 1), x.new_zeros(())).transpose(0, 1)
+class _Filler:
+    """In its padding, a sequence repeats its last step, and an empty one takes the longest's place.
+
+    The results are dropped. But a step on anything else might not be finite, and its slope times a
+    gradient of zero would then be NaN.
+    """
+
+    def __init__(self, lengths: Tensor, state: Any) -> None:
+        own, longest = count_to(lengths.shape[0]), functional.pad(lengths, (0, 1)).argmax()
+        self.sources = torch.where(lengths > 0, own, longest)
+        self.lengths = lengths[self.sources]
+        self.state = rebuilt(
+            state, iter([x[self.sources] for x in leaves("state", state).values()])
+        )
+
+    def inputs(self, x: Tensor) -> Tensor:
+        times = torch.minimum(count_to(x.shape[0]).unsqueeze(1), self.lengths - 1).clamp(min=0)
+        x = x[times, self.sources].transpose(0, 1)
+        return _chosen(self.lengths > 0, x, x.new_zeros(())).transpose(0, 1)
+
+    def next_state(self, is_on: Tensor, state: Any) -> Any:
+        """What the step is given, as a copy that it may change."""
+        self.state = _held(is_on, state, self.state)
+        return rebuilt(self.state, iter([x.clone() for x in leaves("state", self.state).values()]))
 
 
 def run_loop(
@@ -40,10 +61,12 @@ def run_loop(
         empty = [part.unsqueeze(axis).narrow(axis, 0, 0) for part in leaves("y", y).values()]
         return state, rebuilt(y, iter(empty))
     if lengths is not None:
-        inputs = [_without_padding(x, lengths) for x in inputs]
+        filler = _Filler(lengths, state)
+        inputs = [*map(filler.inputs, inputs)]
     columns, outputs = [x.unbind(0) for x in inputs], []
     for time in range(steps - 1, -1, -1) if reverse else range(steps):
-        new, y = step_results(step(state, rebuilt(xs, iter([x[time] for x in columns]))))
+        given = state if lengths is None else filler.next_state(lengths > time, state)
+        new, y = step_results(step(given, rebuilt(xs, iter([x[time] for x in columns]))))
         parts = leaves("y", y)
         if lengths is not None:
             new = _held(lengths > time, new, state)

@@ -1,6 +1,7 @@
 """Tensors within tuples, lists and dicts."""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import Any
 
 from torch import Tensor
@@ -28,7 +29,10 @@ def rebuilt(nest: Any, tensors: Iterator[Any]) -> Any:
     if nest is None or isinstance(nest, Tensor):
         return None if nest is None else next(tensors)
     if isinstance(nest, dict):
-        return {key: rebuilt(item, tensors) for key, item in nest.items()}
+        twin = copy(nest)  # which keeps a subclass
+        for key, item in nest.items():
+            twin[key] = rebuilt(item, tensors)
+        return twin
     items = [rebuilt(item, tensors) for item in nest]
     return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
 

@@ -1,6 +1,5 @@
 """The public `scan`: its checks, and its choice between the kernels and the plain loop."""
 
-import gc
 from collections.abc import Callable
 from functools import lru_cache, partial
 from time import perf_counter
@@ -8,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
+from ..._cells.plan import constant_results
 from ..._checks import flag, warn
 from ..._lod import Layout, padded_layout
 from ..._process.report import open_reports, record
@@ -20,8 +21,9 @@ from .._bridge.tracing import FOLLOWED, are_readable, is_compiling
 from .loop import run_loop
 from .nests import leaves, rebuilt
 from .operator import SCAN, NoIndices, Options
+from .randomness import RandomState
 from .stand_ins import READABLE_DTYPES, Unsupported
-from .trace import Trace, trace
+from .trace import DrawsNumbers, Trace, trace
 
 
 def _function_of(step: Any) -> Any:
@@ -53,40 +55,42 @@ def _checked_trace(step: Any, make_trace: Callable[[], Trace]) -> Trace:
     first = make_trace()
     verdict = _verdict(getattr(_function_of(step), "__code__", None), first.program)
     if not verdict[0]:
-        second = make_trace()
+        # A checkpoint counts the tensors that are saved, and will not repeat this trace.
+        with saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            second = make_trace()
         if not _are_alike(first, second):
-            raise Unsupported("computes something else on each call; pass what changes in xs")
-        made = second.known.made
-        del second
-        if any(item() is not None for item in made):
-            gc.collect()  # as only a cycle of garbage may hold it
-        if any(item() is not None for item in made):
-            raise Unsupported("keeps one of its tensors; return it in y instead")
+            raise Unsupported(
+                "computes something else on each call, and tracing has made two calls too many; "
+                "pass what changes in xs"
+            )
         verdict[0] = True
     return first
 
 
+def _kernel_inputs(found: Trace) -> list[Tensor]:
+    """The program's arrays, in its dtype and with the shapes that it reads."""
+    known, inputs = found.known, []
+    for x, shape in zip(known.tensors, known.shapes, strict=True):
+        x = x if x.dtype == known.dtype else x.to(known.dtype)
+        inputs.append(x if x.shape == shape else x.reshape(shape))
+    return inputs
+
+
 def _on_kernels(found: Trace, layout: Layout, reverse: bool, batch_first: bool, label: str) -> Any:
-    known, count = found.known, len(found.program.carried)
-    inputs = [x if x.dtype == known.dtype else x.to(known.dtype) for x in known.tensors]
-    inputs = [
-        x if x.shape == shape else x.reshape(shape)
-        for x, shape in zip(inputs, known.shapes, strict=True)
-    ]
-    wanted = [n for n, x in enumerate(inputs) if x.requires_grad] if torch.is_grad_enabled() else ()
-    steps = known.shapes[count][0]
-    options = Options(
-        found.program, known.numbers, layout, steps, reverse, batch_first, frozenset(wanted), label
-    )
-    results = []
-    for number, (x, form) in enumerate(
-        zip(SCAN.run(Call(inputs, NoIndices(), options)), found.forms, strict=True)
-    ):
+    program, inputs, count = found.program, _kernel_inputs(found), len(found.program.carried)
+    is_recording = torch.is_grad_enabled()
+    needed = frozenset([n for n, x in enumerate(inputs) if is_recording and x.requires_grad])
+    if needed:  # a program may put the last state into the first one's tensor
+        inputs[:count] = [x.clone() for x in inputs[:count]]
+    how = (layout, len(inputs[count]), reverse, batch_first, needed, label)
+    results = [*SCAN.run(Call(inputs, NoIndices(), Options(program, found.known.numbers, *how)))]
+    for number in constant_results(program, needed) if needed else ():
+        results[number] = results[number].detach()
+    for number, (x, form) in enumerate(zip(results, found.forms, strict=True)):
         x = x.transpose(0, 1) if batch_first and number >= count else x
         x = x.squeeze(-1) if form.axes == 1 else x
-        results.append(x if form.dtype == known.dtype else x.to(form.dtype))
-    state = rebuilt(found.state, map(results.__getitem__, found.state_order))
-    return state, rebuilt(found.y, iter(results[count:]))
+        results[number] = x if x.dtype == form.dtype else x.to(form.dtype)
+    return rebuilt(found.nests, iter(results))
 
 
 def _kernel_dtype(states: list[Tensor], inputs: list[Tensor]) -> torch.dtype:
@@ -132,6 +136,7 @@ def _scan_eagerly(
     states = leaves("state", state)
     label = f"scan({getattr(_function_of(step), '__qualname__', 'step')})" if open_reports else ""
     reason = quiet = _quiet_obstacle([*states.values(), *inputs], lengths)
+    draw = None
     if not quiet:
         try:
             dtype = _kernel_dtype([*states.values()], inputs)
@@ -139,11 +144,13 @@ def _scan_eagerly(
             layout = padded_layout(steps, batch, copies(lengths), False, "lengths")
             found = _checked_trace(step, partial(trace, step, state, xs, states, inputs, dtype))
         except Unsupported as error:
-            reason = f"its step {error}"
+            reason, draw = f"its step {error}", error if isinstance(error, DrawsNumbers) else None
         else:
             return _on_kernels(found, layout, reverse, batch_first, label)
     start = perf_counter()
     results = _loop(step, state, xs, inputs[0], lengths, reverse, batch_first)
+    if draw and draw.before.is_like(RandomState()):  # the step has kept what the trace drew
+        draw.after.restore()
     if open_reports:
         record(label, False, str(reason), start)
     if not quiet:  # only now, as the loop may have had a better error
@@ -160,7 +167,46 @@ def scan(
     reverse: bool = False,
     batch_first: bool = False,
 ) -> tuple[Any, Any]:
-    """Runs `state, y = step(state, x)` for each x of `xs`."""
+    """Runs a cell over sequences, as a loop of `state, y = step(state, x)` would.
+
+    The results and their gradients are those of that loop, apart from rounding. A step that the
+    kernels cannot run gets the plain loop, and a warning that says why.
+
+    Parameters
+    ----------
+    step : callable
+        It takes the state and one step of `xs`, and returns the next state and an output, which may
+        be None. It may use modules and tensors from outside, and those get their gradients. It is
+        called on stand-ins, and not for each step, so it must not count, keep or change anything.
+    state : Tensor, or tuples, lists and dicts of tensors
+        The first state, of (batch,) or (batch, features). It may be None if there is none.
+    xs : Tensor, or tuples, lists and dicts of tensors
+        The inputs, of (steps, batch) or (steps, batch, features).
+    lengths : Tensor or list of int, optional
+        The number of steps of each sequence. A sequence's padding is never read.
+    reverse : bool
+        Whether each sequence runs from its last step to its first. `ys` keeps the order of `xs`.
+    batch_first : bool
+        Whether `xs` and `ys` start with (batch, steps).
+
+    Returns
+    -------
+    state : like `state`
+        Each sequence's state after its last step.
+    ys : like the step's output
+        The outputs of all steps, with zeros in the padding.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> def step(total, x):
+    ...     total = 0.5 * total + x
+    ...     return total, total
+    >>> last, ys = cyops.torch.scan(step, torch.zeros(2), torch.ones(3, 2), lengths=[3, 1])
+    >>> last.tolist(), ys.tolist()
+    ([1.75, 1.0], [[1.0, 1.0], [1.5, 0.0], [1.75, 0.0]])
+    """
     if not callable(step):
         raise TypeError(f"step must be a function of the state and x, got {type(step).__name__}")
     reverse, batch_first = flag("reverse", reverse), flag("batch_first", batch_first)

@@ -75,6 +75,8 @@ class Operands:
         if key not in self._known:
             if has_stand_in([tensor]) or not is_dense(tensor, READABLE_DTYPES) or 0 in shape:
                 raise Unsupported("of a tensor subclass, half precision or another device")
+            if not tensor.data_ptr():
+                raise Unsupported("of a tensor without memory")
             self._known[key] = self.add_tensor(tensor, shape)
         return self._known[key]
 

@@ -3,12 +3,12 @@
 Whatever depends on neither the state nor x is left to PyTorch, and becomes a constant.
 """
 
+import gc
 import inspect
-import random
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ..._cells.program import Program, Value
 from . import elementwise, features
 from .nests import Path, leaves, rebuilt, step_results
+from .randomness import RandomState
 from .stand_ins import Operands, StandIn, Unsupported
 
 _NAMED = {
@@ -27,7 +28,7 @@ _NAMED = {
 
 
 def _functions(name: str) -> list[Any]:
-    found = [getattr(owner, name, None) for owner in (torch, Tensor, functional)]
+    found = [getattr(owner, name, None) for owner in (torch, Tensor, functional, torch.special)]
     return [function for function in found if callable(function)]
 
 
@@ -62,6 +63,7 @@ _BRANCHES = (
     "any",
     "all",
 )
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _EFFECTS = ("__setitem__", "__set__", "backward", "grad", "register_hook", "retain_grad")
 
 
@@ -103,10 +105,12 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in _QUESTIONS:
-            return function(*args, **(kwargs or {}))
         keywords = kwargs or {}
-        if _has_stand_ins(args) or (keywords and _has_stand_ins(keywords.values())):
+        if self.records_gradients and not vars(vars(torch)["_C"])["_is_fwd_grad_enabled"]():
+            problem = "a custom autograd function"
+        elif function in _QUESTIONS:
+            return function(*args, **keywords)
+        elif _has_stand_ins(args) or (keywords and _has_stand_ins(keywords.values())):
             try:
                 return self._traced(function, args, keywords)
             except Unsupported as error:
@@ -122,11 +126,11 @@ class _Tracer(TorchFunctionMode):
 
     def _traced(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         if torch.is_grad_enabled() != self.records_gradients:
-            raise Unsupported("within a custom autograd function, no_grad or enable_grad")
+            raise Unsupported("within no_grad or enable_grad")
         handler, is_in_place = _HANDLERS.get(function), False
-        if keywords and "inplace" in keywords:
-            keywords = dict(keywords)
-            is_in_place = keywords.pop("inplace")
+        if keywords:
+            keywords = {_NUMPY_NAMES.get(name, name): item for name, item in keywords.items()}
+            is_in_place = keywords.pop("inplace", False)
         if handler is None:
             handler, is_in_place = _IN_PLACE.get(function), True
         if handler is None:
@@ -143,6 +147,12 @@ class _Tracer(TorchFunctionMode):
         return target
 
 
+class DrawsNumbers(Unsupported):
+    def __init__(self, message: str, before: RandomState, after: RandomState) -> None:
+        super().__init__(message)
+        self.before, self.after = before, after  # the trace
+
+
 class Form(NamedTuple):
     """How one of a program's results becomes a tensor."""
 
@@ -153,9 +163,7 @@ class Form(NamedTuple):
 class Trace(NamedTuple):
     program: Program
     known: Operands
-    state: Any  # the nests that the step returned
-    y: Any
-    state_order: list[int]  # of the returned parts among the program's states
+    nests: tuple[Any, Any]  # the forms of the state and the y that the step returned
     forms: list[Form]  # of the states and then the outputs
 
 
@@ -164,7 +172,7 @@ def _result(known: Operands, tensor: Tensor) -> Value:
     if tensor.ndim not in (1, 2) or len(tensor) != known.batch:
         raise Unsupported(f"returns a tensor of shape {tuple(tensor.shape)}")
     try:
-        if type(tensor) is not StandIn and tensor.dtype not in (torch.bool, known.dtype):
+        if tensor.dtype not in (torch.bool, torch.float32, known.dtype):  # which reals might round
             raise Unsupported(f"of {tensor.dtype}")
         return known.value(tensor, tensor.ndim)
     except Unsupported as error:
@@ -172,38 +180,23 @@ def _result(known: Operands, tensor: Tensor) -> Value:
 
 
 def _call(step: Callable[..., Any], state: Any, x: Any, known: Operands) -> Any:
-    """Whatever the step draws is put back."""
-    tracer, python, numpy, pytorch = (
-        _Tracer(known),
-        random.getstate(),
-        np.random.get_state(False),
-        torch.get_rng_state(),
-    )
+    """Calls the step under the tracer. Whatever it draws is put back."""
+    tracer, before = _Tracer(known), RandomState()
     try:
         with tracer:
             results = step(state, x)
     except Exception as error:
         tracer.refusal = tracer.refusal or f"raises an error on stand-ins: {error}"
-    finally:
-        has_drawn = python != random.getstate() or not torch.equal(pytorch, torch.get_rng_state())
-        if has_drawn or not _same(numpy, np.random.get_state(False)):
-            tracer.refusal = tracer.refusal or "draws random numbers"
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_rng_state(pytorch)
+    after = RandomState()
+    if not before.is_like(after):
+        before.restore()
+        raise DrawsNumbers(tracer.refusal or "draws random numbers", before, after)
     if tracer.refusal:
         raise Unsupported(tracer.refusal)
     return results
 
 
-def _same(first: Any, second: Any) -> bool:
-    """Compares two states of NumPy's generator."""
-    if isinstance(first, dict):
-        return all([_same(item, second[key]) for key, item in first.items()])
-    return first.tobytes() == second.tobytes() if isinstance(first, np.ndarray) else first == second
-
-
-def trace(
+def _trace(
     step: Callable[..., Any],
     state: Any,
     xs: Any,
@@ -228,11 +221,23 @@ def trace(
         _call(step, rebuilt(state, remaining), rebuilt(xs, remaining), known)
     )
     following, outputs = leaves("the state that step returns", new_state), leaves("y", y)
-    if following.keys() != states.keys() or any(
+    if [*following] != [*states] or any(
         [(following[p].shape, following[p].dtype) != (x.shape, x.dtype) for p, x in states.items()]
     ):
-        raise Unsupported("returns a state of another form, shape or dtype than it was given")
+        raise Unsupported(
+            "returns a state of another form, order, shape or dtype than it was given"
+        )
     carried = [(x.value, _result(known, following[p])) for x, p in zip(given, states, strict=False)]
     program = known.builder.program(carried, [_result(known, x) for x in outputs.values()])
     forms = [Form(x.ndim, x.dtype) for x in (*states.values(), *outputs.values())]
-    return Trace(program, known, new_state, y, [*map([*states].index, following)], forms)
+    return Trace(program, known, rebuilt((new_state, y), repeat(inputs[0])), forms)
+
+
+def trace(*arguments: Any) -> Trace:
+    """`_trace`, and then a check that no stand-in has outlived it."""
+    found = _trace(*arguments)
+    if any([item() is not None for item in found.known.made]):
+        gc.collect(1)  # as only a new cycle of garbage may hold it
+        if any([item() is not None for item in found.known.made]):
+            raise Unsupported("keeps one of its tensors; return it in y instead")
+    return found
