@@ -16,7 +16,11 @@ def is_uint16(dtype: np.dtype) -> bool:
 
 
 def _float32_bits(x: NDArray[Any]) -> NDArray[np.uint32]:
-    """Flat. A value that float32 cannot hold gets its odd neighbour, so it is not rounded twice."""
+    """Return the bits of `x` as float32, flat, ready to be rounded to bfloat16.
+
+    A value that float32 cannot hold gets the neighbour whose last bit is odd. Rounding that again
+    gives the same result as rounding the exact value once.
+    """
     with np.errstate(all="ignore"):
         floats = clean("x", x, np.dtype(np.float32)).reshape(-1)
         bits = floats.view(np.uint32)
@@ -27,7 +31,23 @@ def _float32_bits(x: NDArray[Any]) -> NDArray[np.uint32]:
 
 
 def to_bfloat16(x: ArrayLike) -> NDArray[np.uint16]:
-    """The bits of the bfloat16 nearest to each number in `x`, ties to even. NaN stays NaN."""
+    """Round numbers to bfloat16. NumPy lacks that type, so the result holds its bits.
+
+    Parameters
+    ----------
+    x : array_like
+        Real numbers, in any shape.
+
+    Returns
+    -------
+    bits : ndarray of uint16
+        The bits of the nearest bfloat16 to each number, with ties to even. NaN stays NaN.
+
+    Examples
+    --------
+    >>> cyops.to_bfloat16([1.0, -2.0]).tolist()
+    [16256, 49152]
+    """
     array = real_array("x", x)
     bits = np.empty(array.shape, np.uint16)
     FLOAT32.round_to_bfloat16(_float32_bits(array), bits.reshape(-1))
@@ -35,7 +55,23 @@ def to_bfloat16(x: ArrayLike) -> NDArray[np.uint16]:
 
 
 def from_bfloat16(bits: ArrayLike) -> NDArray[np.float32]:
-    """The exact float32 values of bfloat16 `bits`: integers, or an `ml_dtypes.bfloat16` array."""
+    """Convert bfloat16 numbers to float32, exactly.
+
+    Parameters
+    ----------
+    bits : array_like
+        The numbers' bits, as integers from 0 to 65535, or an `ml_dtypes.bfloat16` array.
+
+    Returns
+    -------
+    x : ndarray of float32
+        The numbers, in the same shape.
+
+    Examples
+    --------
+    >>> cyops.from_bfloat16(cyops.to_bfloat16([1.0, 3.14159])).tolist()
+    [1.0, 3.140625]
+    """
     array = any_array("bits", bits)
     if is_bfloat16(array.dtype):
         return array.astype(np.float32)

@@ -1,4 +1,4 @@
-"""Row convolution over a sequence that arrives in pieces."""
+"""Row convolution over a sequence that arrives in chunks."""
 
 from __future__ import annotations
 
@@ -17,11 +17,26 @@ from ._threads import get_num_threads
 
 
 class RowConvStream(Stream):
-    """`row_conv` of one sequence, with the same bits however it is cut into pushes.
+    """Run `row_conv` on one sequence that arrives in chunks.
 
-    A row needs the `context - 1 - past` rows after it, so it comes out that many rows late. The
-    stream keeps a copy of `weight`, (context, features), and casts its input to that copy's dtype:
-    float32 for a float32 or narrower array, otherwise float64.
+    The results have the same bits however the sequence is split. A row needs the
+    `context - 1 - past` rows after it, so its result comes out that many rows late.
+
+    Parameters
+    ----------
+    weight : array_like
+        The filters, `(context, features)`. The stream keeps a copy, and computes in that copy's
+        dtype: float32 for a floating array of 32 bits or fewer, and otherwise float64.
+    past : int, default 0
+        As in `row_conv`.
+
+    Examples
+    --------
+    >>> stream = cyops.RowConvStream([[1], [10]])
+    >>> stream.push([[1], [2]]).tolist()
+    [[21.0]]
+    >>> stream.flush().tolist()
+    [[2.0]]
     """
 
     __slots__ = _constants = ("_past", "_weight")
@@ -35,7 +50,18 @@ class RowConvStream(Stream):
         super().__init__(np.empty((0, weight.shape[1]), weight.dtype))  # the last context - 1 rows
 
     def push(self, x: ArrayLike) -> Array:
-        """Takes the next (rows, features), any number, and returns the rows now complete."""
+        """Take the next chunk of the sequence, and return the results that are now complete.
+
+        Parameters
+        ----------
+        x : array_like
+            The next rows, `(rows, features)`. There may be any number of them, or none.
+
+        Returns
+        -------
+        y : ndarray
+            The next rows of the result, `(complete rows, features)`.
+        """
         features = self._weight.shape[1]
         x = clean("x", x, self._weight.dtype)
         if x.shape == (0,):  # an empty list has no width
@@ -45,7 +71,13 @@ class RowConvStream(Stream):
         return self._advance(self._convolve, x, False)
 
     def flush(self) -> Array:
-        """Ends the sequence and returns its remaining rows. The next push starts a new sequence."""
+        """End the sequence. The next push starts a new one.
+
+        Returns
+        -------
+        y : ndarray
+            The remaining rows of the result, `(remaining rows, features)`.
+        """
         return self._advance(self._convolve, self._weight[:0], True)
 
     def __setstate__(self, state: Any) -> None:

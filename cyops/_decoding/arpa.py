@@ -10,10 +10,11 @@ from .._kernels.beam_search import MAX_IDLE_LINES, MAX_LINE_BYTES, MAX_ORDER, Ar
 
 MAX_NGRAMS = 10**9
 _OPENERS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}  # modules, which a Python may lack
-_CHUNK = 1 << 18  # characters
+_READ_SIZE = 1 << 18  # characters
 # A file may cost this much memory, and this much more for each of its bytes on disk.
 _FREE_MEMORY, _MEMORY_PER_BYTE = 64 << 20, 500
-# The most that loading takes for a line, as a table grows, and for a byte of a word, in prefixes.
+# The most bytes that loading takes for each line, while a table grows, and for each byte of a
+# word, whose prefixes are stored too.
 _LINE_COST, _WORD_BYTE_COST = 120, 75
 _COUNT = re.compile(r"ngram\s+([0-9]{1,30})\s*=\s*([0-9]{1,30})")
 _ADVICE: dict[str | tuple[str, ...], str] = {  # by how a file starts
@@ -28,14 +29,17 @@ _ADVICE: dict[str | tuple[str, ...], str] = {  # by how a file starts
 
 class _Parser:
     def __init__(self, file: TextIO, size: float) -> None:
-        """`size` is the file's on disk, in bytes."""
+        """`size` is the file's size on disk, in bytes, which limits the memory for loading."""
         self.file = file
         self.allowance = _FREE_MEMORY + _MEMORY_PER_BYTE * size
         self.reader = ArpaReader(0)  # until the header is read, it only counts lines
         self.text, self.position = b"", 0
 
     def fill(self) -> bool:
-        """Whether there is more text. It is held in whole lines, unless one is too long."""
+        """Read more text if all of it has been used, and return whether there is any left.
+
+        `self.text` holds whole lines, unless a line is too long.
+        """
         if self.position == len(self.text):
             self.allowance -= len(self.text)  # xz may keep all the text that it has given
             cost = _LINE_COST * self.reader.line + _WORD_BYTE_COST * len(self.reader.vocabulary)
@@ -44,7 +48,7 @@ class _Parser:
                     f"the model could take over {_MEMORY_PER_BYTE} times the file's size in "
                     f"memory; if you trust the file, decompress it first"
                 )
-            text = self.file.read(_CHUNK) + self.file.readline(MAX_LINE_BYTES + 1)
+            text = self.file.read(_READ_SIZE) + self.file.readline(MAX_LINE_BYTES + 1)
             if self.reader.line == 0:
                 for start, advice in _ADVICE.items():
                     if text.startswith(start):
@@ -55,7 +59,7 @@ class _Parser:
         return bool(self.text)
 
     def next_line(self) -> str | None:
-        """Stripped and in lower case. None at the end of the file."""
+        """Return the next line, stripped and in lower case, or None at the end of the file."""
         if not self.fill():
             return None
         start, self.position = self.position, self.text.index(b"\n", self.position) + 1

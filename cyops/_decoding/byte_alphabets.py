@@ -8,7 +8,7 @@ Alphabet = dict[str, int]  # the byte of each character
 GPT2_SPACE = "Ġ"
 _ASCII = range(0x21, 0x7F)
 _LATIN = (*_ASCII, *range(0xA1, 0xAD), *range(0xAE, 0x100))
-_SLACK = 8  # characters, as of added tokens, by which a vocabulary may differ from its alphabet
+_SLACK = 8  # a vocabulary may differ from its alphabet by this many characters, as tokens get added
 
 
 def _alphabet(kept: Sequence[int], stand_ins: Iterable[int]) -> Alphabet:
@@ -23,7 +23,10 @@ _ICEFALL = _alphabet((0x20, *_ASCII), (n for n in count(0x100) if is_normalized(
 
 
 def alphabet_of(tokens: Sequence[str], delimiter: object) -> Alphabet:
-    """Empty for ordinary tokens. No language has just the letters that stand for 0x80 to 0xBF."""
+    """Return the alphabet in which the tokens write bytes, or an empty one for ordinary tokens.
+
+    An alphabet is recognised by its characters for 0x80 to 0xBF, as no language has just those.
+    """
     if delimiter == GPT2_SPACE:
         return _GPT2
     used = {character for character in set("".join(tokens)) if not character.isascii()}
@@ -35,12 +38,19 @@ def alphabet_of(tokens: Sequence[str], delimiter: object) -> Alphabet:
 
 
 def as_text(data: Iterable[int]) -> str:
-    """Bytes outside ASCII are written as with `surrogateescape`, unless UTF-8 never has them."""
+    """Return bytes as a string, with those outside ASCII written as by `surrogateescape`.
+
+    A byte that UTF-8 never uses becomes the replacement character.
+    """
     return "".join(chr(n) if n < 0x80 else chr(0xDC00 + n) if n < 0xF5 else "\ufffd" for n in data)
 
 
 def translated(token: str, alphabet: Alphabet) -> str:
-    """A token with other characters was added as plain text. SentencePiece's mark stays."""
+    """Return the bytes that a token stands for, as `as_text` writes them.
+
+    SentencePiece's word mark is kept. A token with characters outside the alphabet was added to the
+    vocabulary as plain text, so it is returned unchanged.
+    """
     parts = token.split("▁")
     if not all(character in alphabet for part in parts for character in part):
         return token

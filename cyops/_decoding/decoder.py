@@ -34,16 +34,58 @@ _MORE_CLASSES = (
 
 
 class CTCWord(NamedTuple):
-    """A word of a hypothesis. Rows are counted from the start of its sequence."""
+    """One word of a `CTCHypothesis`. Rows are counted from the start of the sequence.
+
+    Attributes
+    ----------
+    text : str
+        The word.
+    start : int
+        The first row of the word's first label.
+    stop : int
+        The row after the word's last label.
+    confidence : float
+        The mean probability over the rows of the labels that give the word its letters.
+
+    Examples
+    --------
+    >>> logits = 9.0 * np.eye(4)[[0, 2, 3, 3, 0]]
+    >>> (word,) = cyops.CTCDecoder(["", " ", "h", "i"])(logits)[0][0].words
+    >>> word.text, word.start, word.stop
+    ('hi', 1, 4)
+    """
 
     text: str
-    start: int  # the first row of its first label
-    stop: int  # the row after its last label
-    confidence: float  # the mean probability of its labels, over their rows
+    start: int
+    stop: int
+    confidence: float
 
 
 class CTCHypothesis(NamedTuple):
-    """A text, with the labels and words of its best path."""
+    """A text that a `CTCDecoder` has found or aligned.
+
+    A path gives one class to each row, and many paths spell the same text.
+
+    Attributes
+    ----------
+    text : str
+        The words, joined by spaces, or by nothing if the decoder's `word_delimiter` is None.
+    score : float
+        The natural logarithm of the summed probabilities of the text's paths that the search kept,
+        plus the terms of any language model and hot words. From `CTCDecoder.align`, it is the
+        log-probability of the best path alone.
+    labels : ndarray of int64
+        The labels of the best of those paths.
+    words : list of CTCWord
+        The words, with their rows on that path.
+
+    Examples
+    --------
+    >>> logits = 9.0 * np.eye(4)[[0, 2, 3, 3, 0]]
+    >>> best = cyops.CTCDecoder(["", " ", "h", "i"])(logits)[0][0]
+    >>> best.text, best.labels.tolist()
+    ('hi', [2, 3])
+    """
 
     text: str
     score: float
@@ -72,22 +114,77 @@ def _count(name: str, value: Any) -> int:
 
 
 class CTCDecoder:
-    """A prefix beam search for the likeliest texts. Immutable, and may be shared by threads.
+    """Find the likeliest texts for a CTC model's output, by prefix beam search.
 
-    `tokens` has a string for each class; `""` spells nothing, and nor does the blank. Words are the
-    joined tokens, split at `word_delimiter`; with None, each token is a word.
+    The search reads the output row by row, and keeps the best *prefixes*, which are the texts so
+    far. To make a decoder from a model's own vocabulary, use `from_vocab`. A decoder is immutable,
+    can be pickled, and may be shared by threads.
 
-    A text's score is the logarithm of the sum of its paths' probabilities. With an `lm` it adds
-    `lm_weight * lm.score(words)`, `word_bonus` for each word, and `-unknown_penalty` for each
-    letter of a word outside the model. Each time that one of `hotwords`, a word or a phrase,
-    occurs, it adds `hotword_weight` for each of its words. Punctuation bounds a hot word too, and
-    so does each character of a script without spaces.
+    Parameters
+    ----------
+    tokens : iterable of str
+        The text of each class, in the order of the classes. An empty string spells nothing, and nor
+        does the blank.
+    blank : int, default 0
+        The class that stands for no label. A negative number counts from the last class.
+    word_delimiter : str or None, default " "
+        The joined tokens are split into words wherever a token holds this string. With None, each
+        token is a word.
+    lm : NGramModel, optional
+        A language model of words.
+    lm_weight : float, default 0.5
+        With `lm`, a text's score gains this times `lm.score(words)`. It is pyctcdecode's `alpha`.
+    word_bonus : float, default 1.5
+        With `lm`, the score gains this for each word. It is pyctcdecode's `beta`.
+    beam : int, default 100
+        The most prefixes that are kept after a row.
+    hotwords : iterable of str, optional
+        Words or phrases to favour. The tokens must be able to spell each of them, as it is or in
+        lower or upper case.
+    hotword_weight : float, default 7.0
+        Each time that a whole hot word or phrase occurs, the score gains this for each of its
+        words.
+    unknown_penalty : float, default 1.0
+        With `lm`, the score loses this for each letter of a word that is not in the model. Without
+        the penalty, several words run together would cost only as much as one unknown word.
+    beam_threshold : float, default 8.0
+        How far a prefix's score may lie below the best. Raise it to get more runners-up.
+    token_beam : int, default 32
+        The most labels that may start in one row.
+    token_threshold : float, default 5.0
+        How far the log-probability of such a label may lie below the best of its row. A label
+        within a hot word may lie `hotword_weight` further below.
 
-    After each row the search keeps at most `beam` prefixes, within `beam_threshold` of the best
-    one's score. It extends them by at most `token_beam` labels, within `token_threshold` of the
-    row's likeliest class; a hot word's may lie `hotword_weight` further back. Nothing is pruned
-    until the prefixes times the classes first exceed `beam`. Under a closed model, such as one
-    without `<unk>`, both thresholds count from what it allows.
+    Notes
+    -----
+    **Hot words.** A hot word that is not in the language model has no `unknown_penalty`. It is
+    scored as `<unk>`, but as no rarer than the model's rarest word.
+
+    Punctuation bounds a hot word as a space does. An apostrophe counts as a letter, so list
+    `Karla's` as well as `Karla`. In Chinese, Japanese, Korean, Thai, Lao, Khmer and Burmese, a hot
+    word is found anywhere within a word. If the tokens are bytes, that also holds for other scripts
+    with three bytes to a letter, such as Devanagari.
+
+    **Pruning.** The search is exact until the number of prefixes times the number of classes first
+    exceeds `beam`. From then on, the two beams and the two thresholds apply, and a score is a
+    little below the sum over all the text's paths.
+
+    A long sequence is searched as well as a short one, but its runners-up differ only near its end.
+    The search drops a prefix that has long differed from a better one only in words that the
+    language model has forgotten, because such prefixes would fill the beam.
+
+    **Closed models.** A language model is *closed* if an unknown word costs more than 12 after
+    weighting, as it does in a model without `<unk>`. The models of command recognisers are usually
+    closed. The search then measures both thresholds from what the model allows, so that a word that
+    is misheard, or missing from the model, does not spoil its neighbours. That takes about three
+    times as long.
+
+    Examples
+    --------
+    >>> decoder = cyops.CTCDecoder(["", " ", "a", "b"])
+    >>> logits = 9.0 * np.eye(4)[[2, 2, 1, 3, 0, 3]]
+    >>> decoder(logits)[0][0].text
+    'a bb'
     """
 
     __slots__ = ("_config", "_scorer")
@@ -146,10 +243,48 @@ class CTCDecoder:
 
     @classmethod
     def from_vocab(cls, vocab: Mapping[str, int] | Iterable[str], **options: Any) -> CTCDecoder:
-        """From a vocabulary as its makers ship it: a dict from token to class, or a list.
+        """Make a decoder from a vocabulary as a model's makers ship it.
 
-        It finds the blank, the tokens that spell nothing and how words are marked. `options` are
-        the constructor's, and win. `blank=len(vocab)` appends a blank.
+        This works out the blank, the tokens that spell nothing, and how words are marked.
+
+        Parameters
+        ----------
+        vocab : dict or list of str
+            A dict from each token to its class, or the tokens in the order of their classes.
+        **options
+            Keyword arguments of `CTCDecoder`, which override what is worked out. `blank=len(vocab)`
+            adds a blank after the last token, as NeMo's models need.
+
+        Returns
+        -------
+        CTCDecoder
+            The decoder.
+
+        Raises
+        ------
+        ValueError
+            If the vocabulary leaves a doubt. The message asks for `blank` or `word_delimiter`.
+
+        Notes
+        -----
+        - The blank is `<blk>` or `<blank>`. Failing those, it is `<pad>`, `[PAD]` or the empty
+          string. Failing those too, it is the one class that a dict skips.
+        - Some tokens spell nothing: names, which have letters in brackets, like `<unk>` and
+          `[SEP]`; times, like `<0.02>`; sherpa's `#0`, `#1` and so on; and the classes that a dict
+          skips. A piece without letters, like `[0]`, is text.
+        - Words may be marked by SentencePiece's `▁`, WordPiece's `##`, a final `@@` or `</w>`, or a
+          token `" "`, `"|"` or `<space>`. If there is no mark, each token is a word.
+        - Byte pieces, like `<0xC3>`, are joined into characters. Bytes that are not UTF-8 come out
+          as the replacement character, U+FFFD.
+        - Byte-level BPE writes each byte as a character, so that `Ã©` stands for `é`. The alphabets
+          of GPT-2, fairseq and icefall are recognised if the vocabulary has nearly all of their
+          characters for the bytes 0x80 to 0xBF. `word_delimiter="Ġ"` always selects GPT-2's.
+
+        Examples
+        --------
+        >>> decoder = cyops.CTCDecoder.from_vocab({"<pad>": 0, "|": 1, "A": 2, "B": 3})
+        >>> decoder(9.0 * np.eye(4)[[2, 1, 3]])[0][0].text
+        'A B'
         """
         return cls(**read_vocab(vocab, options))
 
@@ -161,7 +296,7 @@ class CTCDecoder:
         hotwords: tuple[str, ...],
         **numbers: Any,
     ) -> tuple[list[bytes], list[str]]:
-        """Returns the tokens' spellings, and the hot words that they cannot spell."""
+        """Set `_scorer`. Return the tokens' spellings, and the hot words that they cannot spell."""
         from .._kernels.beam_search import Scorer
 
         texts = split_tokens(tokens, numbers["blank"], word_delimiter)
@@ -187,10 +322,31 @@ class CTCDecoder:
         nbest: int = 1,
         batch_first: bool | None = None,
     ) -> list[list[CTCHypothesis]]:
-        """For each sequence of `logits`, up to `nbest` hypotheses, the best first.
+        """Find the likeliest texts of each sequence. Sequences run in parallel, without the GIL.
 
-        `logits` are ragged, or padded if `batch_first` says in which order. The log-softmax is
-        applied here. A row with NaN, `+inf` or only `-inf` is a `ValueError`.
+        Parameters
+        ----------
+        logits : array_like
+            The score of each class in each row. It is ragged, `(rows, classes)`, or padded and 3-D.
+            The log-softmax is applied here, so log-probabilities serve as well.
+        lod : LoD, array_like of int or None
+            The length of each sequence. None means that a ragged batch is one sequence, or that a
+            padded batch has no padding.
+        nbest : int, default 1
+            The most hypotheses to return for each sequence.
+        batch_first : bool, optional
+            Required for padded logits: True for `(batch, steps, classes)`, and False for
+            `(steps, batch, classes)`.
+
+        Returns
+        -------
+        list of list of CTCHypothesis
+            For each sequence, up to `nbest` hypotheses with different texts, the best first.
+
+        Raises
+        ------
+        ValueError
+            If a row has NaN, `+inf` or only `-inf`.
         """
         return self._search(*self._checked(logits, lod, batch_first), nbest, None)
 
@@ -202,10 +358,31 @@ class CTCDecoder:
         *,
         batch_first: bool | None = None,
     ) -> list[CTCHypothesis]:
-        """For each sequence, the likeliest path that says its text, with that path's score.
+        """Find the rows of each word of a known text.
 
-        A text is its labels or, where each token is one letter, a string in any letter case.
-        Delimiters at its ends are optional. Too few rows give a score of `-inf` and no words.
+        The language model and the hot words play no part.
+
+        Parameters
+        ----------
+        logits, lod : array_like
+            As in a call of the decoder.
+        texts : iterable of str or of array_like
+            The text of each sequence, as its labels. If each token is one letter, a text may
+            instead be a string, in any letter case.
+        batch_first : bool, optional
+            As in a call of the decoder.
+
+        Returns
+        -------
+        list of CTCHypothesis
+            One hypothesis for each sequence. Its score is the log-probability of the likeliest path
+            that spells the text. With too few rows for the text, the score is `-inf` and there are
+            no words.
+
+        Notes
+        -----
+        Delimiters before the first word and after the last are optional. If several classes are
+        delimiters, any of them may stand in those places, or for a space in a string.
         """
         from .._kernels.beam_search import timed_words
 
@@ -228,12 +405,13 @@ class CTCDecoder:
         return found
 
     def stream(self) -> CTCDecoderStream:
+        """Return a new `CTCDecoderStream`, to decode one sequence that arrives in chunks."""
         return CTCDecoderStream(self)
 
     def _checked(
         self, logits: ArrayLike, lod: LoDLike, batch_first: bool | None, *, is_stream: bool = False
     ) -> tuple[Array, LoD, Array]:
-        """Ragged logits, their lod and their normalisers."""
+        """Return the logits as a ragged batch, their lod, and their `row_normalisers`."""
         classes = len(self._config["tokens"])
         logits = clean("logits", logits, compute_dtype(logits=logits))
         shape = logits.shape
@@ -285,7 +463,30 @@ class CTCDecoder:
 
 
 class CTCDecoderStream(Stream):
-    """The search of one sequence, with the same results however it is cut into pushes."""
+    """Decode one sequence that arrives in chunks. `CTCDecoder.stream` makes such a stream.
+
+    The hypotheses and their scores are the same however the sequence is split.
+
+    Parameters
+    ----------
+    decoder : CTCDecoder
+        The decoder whose tokens and options to use.
+
+    Notes
+    -----
+    Memory and the cost of a push grow with the text so far, so flush at pauses. A stream can be
+    copied, but not pickled.
+
+    Examples
+    --------
+    >>> stream = cyops.CTCDecoder(["", " ", "a", "b"]).stream()
+    >>> stream.push(9.0 * np.eye(4)[[2, 0]]).text
+    'a'
+    >>> stream.push(9.0 * np.eye(4)[[3]]).text
+    'ab'
+    >>> [hypothesis.text for hypothesis in stream.flush()]
+    ['ab']
+    """
 
     __slots__ = _constants = ("_decoder",)
 
@@ -298,11 +499,33 @@ class CTCDecoderStream(Stream):
         super().__init__(Beam())
 
     def push(self, logits: ArrayLike) -> CTCHypothesis:
-        """Takes the next (rows, classes), and returns the best hypothesis if they were the last."""
+        """Take the next chunk of the sequence, and return the best text so far.
+
+        Parameters
+        ----------
+        logits : array_like
+            The next rows, `(rows, classes)`. There may be any number of them, or none.
+
+        Returns
+        -------
+        CTCHypothesis
+            The hypothesis that would be the best if the sequence ended here.
+        """
         return self._advance(self._search, logits, 1, False)[0]
 
     def flush(self, nbest: int = 1) -> list[CTCHypothesis]:
-        """Ends the sequence and returns its hypotheses. The next push starts a new sequence."""
+        """End the sequence. The next push starts a new one.
+
+        Parameters
+        ----------
+        nbest : int, default 1
+            The most hypotheses to return.
+
+        Returns
+        -------
+        list of CTCHypothesis
+            The hypotheses for the whole sequence, the best first.
+        """
         return self._advance(self._search, [], nbest, True)
 
     def _search(

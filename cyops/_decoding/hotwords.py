@@ -22,7 +22,11 @@ Phrase = list[list[bytes]]  # the parts of each word
 
 
 def parted(name: str, text: str, spaced: bool) -> bytes:
-    """With breaks between its parts. A token that is a word may be a phone like `a:`."""
+    """Return `text` in UTF-8, with marker bytes between its parts.
+
+    Punctuation makes a part only if `spaced`. Otherwise each token is a word, which may be a phone
+    like `a:`.
+    """
     marked = []
     for character in text:
         own = encoded(name, character)
@@ -42,7 +46,7 @@ class HotSpeller:
     """The tokens with breaks between their parts, and the phrases that they can spell."""
 
     def __init__(self, tokens: list[list[str]], plain: list[bytes], delimiter: str | None) -> None:
-        """Of `split_tokens`, and of `spellings_of` those."""
+        """`tokens` comes from `split_tokens`, and `plain` is `spellings_of(tokens)`."""
         self._delimiter, self._spaced = delimiter, delimiter is not None
         self.spellings = [
             WORD_BREAK.join(parted("tokens", text, self._spaced) for text in texts)
@@ -53,7 +57,7 @@ class HotSpeller:
         self._characters = set("".join(text for texts in tokens for text in texts))
 
     def phrase(self, text: str) -> Phrase | None:
-        """In a letter case that the tokens have, or None if they cannot spell it."""
+        """Return the parts of each word, in a letter case that the tokens can spell, or None."""
         for cased in (text, text.lower(), text.upper()):
             words = self._words(cased)
             if words and all(self._pieces.of(encoded("hotwords", word)) for word in words):
@@ -61,7 +65,7 @@ class HotSpeller:
         return None
 
     def _parts(self, word: str) -> list[bytes]:
-        """A character that no token holds comes in byte pieces."""
+        """Split a word into its parts. A character that no token holds is spelled byte by byte."""
         spelled = "".join(
             own if own in self._characters else own.encode().decode("ascii", "surrogateescape")
             for own in word
@@ -83,7 +87,10 @@ class HotSpeller:
 def automaton(
     phrases: Iterable[Phrase], spaced: bool
 ) -> tuple[list[tuple[int, float, float, bool]], list[tuple[int, bytes, int, float, float]]]:
-    """The states and steps, as `Scorer` takes them. A state is some first parts of a phrase."""
+    """Return the automaton's states and steps, as `Scorer` takes them.
+
+    Each state stands for the first few parts of a phrase, and each step adds one part.
+    """
     onward: list[dict[bytes, int]] = [{}]
     matched = [0.0]  # words in each state; a word's parts share it evenly
     whole: dict[int, int] = {}  # words in the states that are phrases

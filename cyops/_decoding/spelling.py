@@ -6,10 +6,10 @@ from typing import Any
 
 from .._checks import warn
 
-# As in search/scorer.pyx.
+# Marker bytes, which UTF-8 never uses. They must agree with search/scorer.pyx.
 PIECE_END, PUNCTUATION_END, PART_BREAK, WORD_BREAK = b"\xfc", b"\xfd", b"\xfe", b"\xff"
-_SAMPLE = 200  # of a model's words, to see whether the tokens suit it
-_FEWEST_LETTERS = 4  # in a model that is taken for one of letters
+_SAMPLE = 200  # how many of a model's words are tried to see whether the tokens suit it
+_FEWEST_LETTERS = 4  # a model with fewer single letters is not taken for a model of letters
 
 
 def strings(name: str, values: Any) -> tuple[str, ...]:
@@ -23,7 +23,7 @@ def strings(name: str, values: Any) -> tuple[str, ...]:
 
 
 def encoded(name: str, text: str) -> bytes:
-    """In UTF-8. A lone byte of it may be written as with `surrogateescape`."""
+    """Return `text` in UTF-8. It may hold single bytes, written as by `surrogateescape`."""
     if not text.isascii() and re.search("[\ud800-\udc7f\udcf5-\udfff]", text):
         raise ValueError(f"{name} must be valid Unicode, got {text!r}")
     return text.encode(errors="surrogateescape")
@@ -36,12 +36,12 @@ def split_tokens(tokens: Iterable[str], blank: int, delimiter: str | None) -> li
 
 
 def spellings_of(tokens: list[list[str]]) -> list[bytes]:
-    """Of `split_tokens`."""
+    """Return each token from `split_tokens` as bytes, with `WORD_BREAK` where a word ends."""
     return [WORD_BREAK.join(encoded("tokens", text) for text in texts) for texts in tokens]
 
 
 class Pieces:
-    """What the tokens' spellings hold between their breaks, and where in a word each may stand."""
+    """The pieces of text between the tokens' word breaks, and where in a word each may stand."""
 
     def __init__(self, spellings: Iterable[bytes]) -> None:
         self._breaks: dict[bytes, set[tuple[bool, bool]]] = {}  # before and after each piece
@@ -56,7 +56,7 @@ class Pieces:
         return any(before <= is_first and after <= is_last for before, after in breaks)
 
     def of(self, word: bytes) -> list[bytes] | None:
-        """Those that join to one unbroken `word`, the longest first, or None if none do."""
+        """Return pieces that join to make `word`, preferring long ones, or None if none do."""
         next_cut = {len(word): len(word)}
         for start in reversed(range(len(word))):
             for stop in range(min(len(word), start + self._longest), start, -1):
@@ -73,7 +73,7 @@ class Pieces:
 
 
 def warn_if_unsuited(spellings: list[bytes], vocabulary: bytes, spaced: bool) -> None:
-    """`vocabulary` has a model's words, one on each line."""
+    """Warn if a language model does not suit the tokens. `vocabulary` has a word on each line."""
     pieces, lines = Pieces(spellings), vocabulary.splitlines()
     sample = [word.decode() for word in lines[:: len(lines) // _SAMPLE + 1]]
     sample = [word for word in sample if word.lower() not in ("<s>", "</s>", "<unk>")]

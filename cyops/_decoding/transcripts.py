@@ -21,10 +21,11 @@ class Transcript(NamedTuple):
 
 class Transcriber:
     def __init__(self, tokens: list[list[str]], blank: int, delimiter: str | None) -> None:
-        """Of `split_tokens`."""
+        """`tokens` has each token's text, cut where words end, as `split_tokens` returns it."""
         self._classes, self._blank, self._delimiter = len(tokens), blank, delimiter
         self._spaces = [n for n, texts in enumerate(tokens) if delimiter and texts == ["", ""]]
-        self._any_space = len(tokens)  # a class of our own: in each row, the likeliest of those
+        # An extra class, which stands for the likeliest of the delimiters in each row.
+        self._any_space = len(tokens)
         self._letters: dict[str, int] = {}
         self._subword = ""
         for label, texts in enumerate(tokens):
@@ -62,7 +63,11 @@ class Transcriber:
         return labels
 
     def _word(self, name: str, word: str) -> list[int]:
-        """As it is if the tokens can spell it so; else in another form, or letter by letter."""
+        """Return the labels that spell a word.
+
+        The word is tried as it is, then in other letter cases and Unicode normal forms, and at last
+        letter by letter.
+        """
         lower = word.replace("\u0130", "i").lower()  # or a Turkish capital would keep its dot
         for cased in (word, lower, word.upper()):
             for form in (cased, *(unicodedata.normalize(form, cased) for form in ("NFC", "NFD"))):
@@ -76,10 +81,11 @@ class Transcriber:
     def paths(
         self, logits: Array, lod: LoD, normalisers: Array, texts: list[Transcript]
     ) -> Iterator[tuple[float, Indices, Indices, Indices, Array]]:
-        """For each sequence its score, and its labels with their starts, stops and confidences.
+        """Yield each sequence's score, and its labels with their starts, stops and confidences.
 
-        To make the outer delimiters optional, each sequence gets rows at either end, where they
-        and the blank cost nothing. Those that stay in these rows are dropped again.
+        To make the outer delimiters optional, each sequence gets extra rows at both ends, in which
+        a delimiter and the blank cost nothing. Delimiters that the path leaves in the extra rows
+        are dropped from the result.
         """
         margins = np.array([2 * text.outer for text in texts])  # a repeat needs a blank row
         wide_lod = LoD(lod.lengths + 2 * margins)

@@ -7,7 +7,7 @@ from .._checks import Array, clean, compute_dtype, flag, integer, real_array, wa
 from .._lod import Indices, LoD, LoDLike, layout_of, ragged_lod
 from .._ragged import unpad
 
-_SAMPLE = 16  # rows, to see whether they are probabilities
+_SAMPLE = 16  # how many rows are looked at to see whether the logits are probabilities
 
 
 def checked_blank(blank: int, classes: int, of: str) -> int:
@@ -30,7 +30,7 @@ def warn_of_probabilities(name: str, rows: Array) -> None:
 
 
 def ragged_logits(logits: ArrayLike, lod: LoDLike, batch_first: bool | None) -> tuple[Array, LoD]:
-    """As (rows, classes), without any padding."""
+    """Return the logits as (rows, classes), without any padding, and the sequences' lengths."""
     dtype, array = compute_dtype(logits=logits), real_array("logits", logits)
     batch_first = None if batch_first is None else flag("batch_first", batch_first)
     if array.ndim == 3 and batch_first is not None:

@@ -19,6 +19,23 @@ _GATE_ORDER = (1, 0, 2)  # Paddle's gates are update, reset, candidate
 
 
 class FusionGRUGradients(NamedTuple):
+    """The gradients that `fusion_gru_grad` returns, each in the shape and layout of its input.
+
+    Attributes
+    ----------
+    x, weight_x, weight_h : ndarray
+        The gradients of the input and of the two weights.
+    bias, h0 : ndarray or None
+        The gradients of the bias and of the initial state. Each is None if it was not given.
+
+    Examples
+    --------
+    >>> x, weight_x, weight_h = np.ones((5, 4)), np.ones((4, 6)), np.ones((2, 6))
+    >>> grad = cyops.fusion_gru_grad(np.ones((5, 2)), x, [3, 2], weight_x, weight_h)
+    >>> grad.x.shape, grad.bias
+    ((5, 4), None)
+    """
+
     x: Array
     weight_x: Array
     weight_h: Array
@@ -39,7 +56,10 @@ def _formula(origin_mode: bool, is_reverse: bool, candidate: str, gate: str) -> 
 
 
 def _blocks(weight_h: Array) -> list[Array]:
-    """The buffer holds a (H, 2H) matrix for the gates and then a (H, H) one, not columns."""
+    """Return views of the two matrices that lie one after the other in Paddle's `weight_h`.
+
+    The first, (H, 2H), is for the gates, and the second, (H, H), is for the candidate.
+    """
     units, flat = len(weight_h), weight_h.reshape(-1)
     return [flat[: 2 * units**2].reshape(units, -1), flat[2 * units**2 :].reshape(units, -1)]
 
@@ -74,12 +94,53 @@ def fusion_gru(
     use_seq: bool | None = None,
     use_mkldnn: bool | None = None,
 ) -> Array:
-    """Runs a GRU, reset before the product, over ragged `x` (rows, M) and returns (rows, H).
+    """Run a GRU over a ragged batch, with weights in Paddle's layout.
 
-    `weight_x` (M, 3H) and `bias` (1, 3H) have parts for update, reset and candidate. `weight_h` is
-    (H, 3H) in name only: it holds a (H, 2H) matrix for the gates, then a (H, H) one. The update
-    gate weighs the old state if `origin_mode`, else the candidate. `h0` is (sequences, H).
-    `use_seq` and `use_mkldnn` have no effect.
+    With a hidden size of H, each row computes::
+
+        au, ar, ag = x[t] @ weight_x + bias
+        u, r = gate_activation([au, ar] + h @ Wur)
+        g = activation(ag + (r * h) @ Wg)
+        h = u * g + (1 - u) * h
+
+    Unlike in PyTorch's GRU, the reset gate `r` acts before the matrix product.
+
+    Parameters
+    ----------
+    x : array_like
+        The ragged input, `(rows, features)`.
+    lod : LoD, array_like of int or None
+        The length of each sequence. None means one sequence.
+    weight_x : array_like
+        The input weights, `(features, 3H)`. There are H columns each for the update gate, the reset
+        gate and the candidate, in that order.
+    weight_h : array_like
+        The hidden weights, `(H, 3H)`. They are not split into gates by columns. Read flat, the
+        array holds the matrix `Wur`, `(H, 2H)`, and then the matrix `Wg`, `(H, H)`.
+    bias : array_like, optional
+        The bias, `(1, 3H)` or flat, in the order of the columns of `weight_x`.
+    h0 : array_like, optional
+        The initial state, `(batch, H)`. It defaults to zeros.
+    origin_mode : bool, default False
+        Whether the update gate weighs the old state instead: `h = u * h + (1 - u) * g`.
+    is_reverse : bool, default False
+        Whether to run each sequence from its last row to its first. Each result stays on the row of
+        its input.
+    activation, gate_activation : {"sigmoid", "tanh", "relu", "identity"}
+        The activation of the candidate, tanh by default, and of the gates, sigmoid by default.
+    use_seq, use_mkldnn : bool, optional
+        These choose a kernel in Paddle, and have no effect here.
+
+    Returns
+    -------
+    hidden : ndarray
+        The value of `h` after each row, `(rows, H)`.
+
+    Examples
+    --------
+    >>> x, weight_x, weight_h = np.ones((5, 4)), np.ones((4, 3 * 2)), np.ones((2, 3 * 2))
+    >>> cyops.fusion_gru(x, [3, 2], weight_x, weight_h).shape
+    (5, 2)
     """
     check_hints(use_seq=use_seq, use_mkldnn=use_mkldnn)
     formula = _formula(origin_mode, is_reverse, activation, gate_activation)
@@ -105,7 +166,30 @@ def fusion_gru_grad(
     use_seq: bool | None = None,
     use_mkldnn: bool | None = None,
 ) -> FusionGRUGradients:
-    """The gradients of `fusion_gru`'s inputs. It runs the forward pass again."""
+    """Compute the gradients of the inputs of `fusion_gru`. This runs the forward pass again.
+
+    Parameters
+    ----------
+    grad_hidden : array_like
+        The gradient of the result, `(rows, H)`.
+    x, lod, weight_x, weight_h, bias, h0 : array_like
+        As in `fusion_gru`.
+    origin_mode, is_reverse, use_seq, use_mkldnn : bool, optional
+        As in `fusion_gru`.
+    activation, gate_activation : str, optional
+        As in `fusion_gru`.
+
+    Returns
+    -------
+    FusionGRUGradients
+        The gradient of each input array.
+
+    Examples
+    --------
+    >>> x, weight_x, weight_h = np.ones((5, 4)), np.ones((4, 6)), np.ones((2, 6))
+    >>> cyops.fusion_gru_grad(np.ones((5, 2)), x, [3, 2], weight_x, weight_h).weight_h.shape
+    (2, 6)
+    """
     check_hints(use_seq=use_seq, use_mkldnn=use_mkldnn)
     formula = _formula(origin_mode, is_reverse, activation, gate_activation)
     stack, x, layout, h = _prepare(

@@ -18,6 +18,25 @@ _GATE_ORDER = (1, 2, 0, 3)  # Paddle's gates are candidate, input, forget, outpu
 
 
 class FusionLSTMGradients(NamedTuple):
+    """The gradients that `fusion_lstm_grad` returns, each in the shape and layout of its input.
+
+    Attributes
+    ----------
+    x, weight_x, weight_h : ndarray
+        The gradients of the input and of the two weights.
+    bias : ndarray
+        The gradient of the bias, with that of any peepholes at its end.
+    h0, c0 : ndarray or None
+        The gradients of the initial states, or None if those were not given.
+
+    Examples
+    --------
+    >>> weights = np.ones((4, 8)), np.ones((2, 8)), np.zeros((1, 8))
+    >>> grad = cyops.fusion_lstm_grad(np.ones((5, 2)), np.ones((5, 4)), [3, 2], *weights)
+    >>> grad.bias.shape, grad.h0
+    ((1, 8), None)
+    """
+
     x: Array
     weight_x: Array
     weight_h: Array
@@ -79,11 +98,52 @@ def fusion_lstm(
     use_seq: bool | None = None,
     use_mkldnn: bool | None = None,
 ) -> tuple[Array, Array]:
-    """Runs an LSTM over ragged `x` (rows, M) and returns `hidden` and `cell`, each (rows, H).
+    """Run an LSTM over a ragged batch, with weights in Paddle's layout.
 
-    `weight_x` is (M, 4H) and `weight_h` (H, 4H), in parts for the candidate and the input, forget
-    and output gates. `bias` is (1, 4H), or (1, 7H) with the three gates' peepholes at its end. `h0`
-    and `c0` are (sequences, H). `use_seq` and `use_mkldnn` have no effect.
+    With a hidden size of H, and peepholes `pi`, `pf` and `po`, each row computes::
+
+        zg, zi, zf, zo = x[t] @ weight_x + h @ weight_h + bias
+        i, f = gate_activation(zi + pi * c), gate_activation(zf + pf * c)
+        c = f * c + i * candidate_activation(zg)
+        h = gate_activation(zo + po * c) * cell_activation(c)
+
+    Parameters
+    ----------
+    x : array_like
+        The ragged input, `(rows, features)`.
+    lod : LoD, array_like of int or None
+        The length of each sequence. None means one sequence.
+    weight_x, weight_h : array_like
+        The input weights, `(features, 4H)`, and the hidden weights, `(H, 4H)`. There are H columns
+        each for the candidate and the input, forget and output gates, in that order.
+    bias : array_like
+        The bias, `(1, 4H)` or flat, in the same order. With peepholes it is `(1, 7H)`, and ends
+        with those of the input, forget and output gates.
+    h0, c0 : array_like, optional
+        The initial states, each `(batch, H)`. Give both or neither. They default to zeros.
+    use_peepholes : bool, optional
+        The width of `bias` tells whether there are peepholes. If this is given, it must agree.
+    is_reverse : bool, default False
+        Whether to run each sequence from its last row to its first. Each result stays on the row of
+        its input.
+    gate_activation : {"sigmoid", "tanh", "relu", "identity"}, default "sigmoid"
+        The activation of the three gates.
+    cell_activation, candidate_activation : str, default "tanh"
+        The activations of the cell's output and of the candidate, with the same choices.
+    use_seq, use_mkldnn : bool, optional
+        These choose a kernel in Paddle, and have no effect here.
+
+    Returns
+    -------
+    hidden, cell : ndarray
+        The values of `h` and of `c` after each row, each `(rows, H)`.
+
+    Examples
+    --------
+    >>> weight_x, weight_h, bias = np.ones((4, 4 * 2)), np.ones((2, 4 * 2)), np.zeros((1, 4 * 2))
+    >>> hidden, cell = cyops.fusion_lstm(np.ones((5, 4)), [3, 2], weight_x, weight_h, bias)
+    >>> hidden.shape, cell.shape
+    ((5, 2), (5, 2))
     """
     check_hints(use_seq=use_seq, use_mkldnn=use_mkldnn)
     formula = _formula(is_reverse, gate_activation, candidate_activation, cell_activation)
@@ -114,7 +174,32 @@ def fusion_lstm_grad(
     use_seq: bool | None = None,
     use_mkldnn: bool | None = None,
 ) -> FusionLSTMGradients:
-    """The gradients of `fusion_lstm`'s inputs. It runs the forward pass again."""
+    """Compute the gradients of the inputs of `fusion_lstm`. This runs the forward pass again.
+
+    Parameters
+    ----------
+    grad_hidden : array_like
+        The gradient of the result `hidden`, `(rows, H)`.
+    x, lod, weight_x, weight_h, bias, h0, c0 : array_like
+        As in `fusion_lstm`.
+    grad_cell : array_like, optional
+        The gradient of the result `cell`, `(rows, H)`. It defaults to zeros.
+    use_peepholes, is_reverse, use_seq, use_mkldnn : bool, optional
+        As in `fusion_lstm`.
+    gate_activation, cell_activation, candidate_activation : str, optional
+        As in `fusion_lstm`.
+
+    Returns
+    -------
+    FusionLSTMGradients
+        The gradient of each input array.
+
+    Examples
+    --------
+    >>> weights = np.ones((4, 8)), np.ones((2, 8)), np.zeros((1, 8))
+    >>> cyops.fusion_lstm_grad(np.ones((5, 2)), np.ones((5, 4)), [3, 2], *weights).x.shape
+    (5, 4)
+    """
     check_hints(use_seq=use_seq, use_mkldnn=use_mkldnn)
     formula = _formula(is_reverse, gate_activation, candidate_activation, cell_activation)
     stack, x, layout, h, c = _prepare(

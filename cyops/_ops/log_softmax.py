@@ -28,7 +28,7 @@ _FLOAT16 = np.dtype(np.float16)
 
 
 def _result_dtype(bfloat16: bool, **values: Any) -> np.dtype:
-    """A 16-bit type if all the floating inputs have it, and otherwise that of the computation."""
+    """Return the 16-bit type that all the floating inputs share, or else float32 or float64."""
     dtypes = []
     for name, value in values.items():
         dtype = real_array(name, value).dtype.newbyteorder("=")
@@ -93,16 +93,38 @@ def _run(x: Array, y: Array | None, axis: int, out: Array | None) -> Array:
 def log_softmax(
     x: ArrayLike, axis: int = -1, *, bfloat16: bool = False, out: Array | None = None
 ) -> Array:
-    """`x - log(sum(exp(x), axis))`, without overflow, for `x` of any rank.
+    """Compute `x - log(sum(exp(x), axis))`, without overflow.
 
-    The result has the dtype of `x`; lists and integers give float64. float16 and bfloat16 are
-    computed in float32 and rounded to nearest even. bfloat16 is an `ml_dtypes.bfloat16` array or,
-    with `bfloat16=True`, its bits in a uint16 array.
+    Parameters
+    ----------
+    x : array_like
+        The input, of any rank, 0 included.
+    axis : int, default -1
+        The axis to normalise along.
+    bfloat16 : bool, default False
+        Whether a uint16 array holds the bits of bfloat16 numbers, as from `to_bfloat16`. An
+        `ml_dtypes.bfloat16` array does not need this.
+    out : ndarray, optional
+        A C-contiguous array of the result's shape and dtype to write into. It may be `x` itself,
+        but must not overlap `x` otherwise.
 
-    `-inf` beside finite values stays `-inf`. A slice with NaN, `+inf` or only `-inf` gives NaN
-    throughout. `out` is a C-contiguous array to write into: `x` itself, or one apart from it.
+    Returns
+    -------
+    y : ndarray
+        The result, with the shape and dtype of `x`. Lists and integers give float64.
 
-    The bits do not depend on the thread count, nor on what shares the axes before `axis`.
+    Notes
+    -----
+    - float16 and bfloat16 are computed in float32, and rounded back to nearest even.
+    - `-inf` beside finite values stays `-inf`. A slice with NaN, `+inf` or only `-inf` gives NaN
+      throughout.
+    - The bits of a result do not depend on the number of threads, or on the data at other indices
+      of the axes before `axis`.
+
+    Examples
+    --------
+    >>> cyops.log_softmax([1000.0, 1000.0]).round(3).tolist()
+    [-0.693, -0.693]
     """
     if type(x) is np.ndarray and x.dtype in KERNELS and bfloat16 is False:
         array = clean("x", x, x.dtype)
@@ -121,10 +143,35 @@ def log_softmax_grad(
     bfloat16: bool = False,
     out: Array | None = None,
 ) -> Array:
-    """The gradient for `x`, `grad_out - exp(y) * sum(grad_out, axis)`, where `y = log_softmax(x)`.
+    """Compute the gradient of the input of `log_softmax`.
 
-    Dtypes are as in `log_softmax`; two different floating types give float32, or float64 if that is
-    one of them. `out` may be `grad_out` or `y`, or an array apart from both.
+    The gradient is `grad_out - exp(y) * sum(grad_out, axis)`.
+
+    Parameters
+    ----------
+    grad_out : array_like
+        The gradient of the result, shaped like `y`.
+    y : array_like
+        The result of `log_softmax`, not its input.
+    axis : int, default -1
+        As in `log_softmax`.
+    bfloat16 : bool, default False
+        As in `log_softmax`.
+    out : ndarray, optional
+        A C-contiguous array of the result's shape and dtype to write into. It may be `grad_out` or
+        `y`, but must not overlap them otherwise.
+
+    Returns
+    -------
+    grad_x : ndarray
+        The gradient, shaped like `y`. Its dtype is chosen as in `log_softmax`. Two different
+        floating types give float64 if that is one of them, and otherwise float32.
+
+    Examples
+    --------
+    >>> y = cyops.log_softmax([0.0, 0.0])
+    >>> cyops.log_softmax_grad([1.0, 0.0], y).round(3).tolist()
+    [0.5, -0.5]
     """
     if (
         type(grad_out) is np.ndarray

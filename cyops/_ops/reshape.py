@@ -51,10 +51,27 @@ def _array(name: str, value: ArrayLike, inplace: bool) -> Array:
 
 
 def reshape(x: ArrayLike, shape: ArrayLike, *, inplace: bool = False) -> Array:
-    """A copy of `x` in a new shape, or with `inplace` a view. Any dtype.
+    """Give an array a new shape, by Paddle's rules.
 
-    `shape` is integers or an integer array, read flat. A 0 keeps the extent of `x` at that position
-    and one -1 is inferred.
+    Parameters
+    ----------
+    x : array_like
+        The array, of any dtype.
+    shape : array_like of int
+        The new shape. An integer array is read flat. A 0 keeps the extent that `x` has at that
+        position, and one -1 stands for whatever extent is left.
+    inplace : bool, default False
+        Whether to return a view rather than a copy. It is an error if no view is possible.
+
+    Returns
+    -------
+    y : ndarray
+        The elements of `x` in the new shape.
+
+    Examples
+    --------
+    >>> cyops.reshape(np.zeros((2, 3, 4)), [0, -1]).shape
+    (2, 12)
     """
     x = _array("x", x, inplace)
     requested = whole_numbers("shape", shape).reshape(-1).tolist()
@@ -62,7 +79,27 @@ def reshape(x: ArrayLike, shape: ArrayLike, *, inplace: bool = False) -> Array:
 
 
 def reshape_grad(grad_out: ArrayLike, x_shape: ArrayLike, *, inplace: bool = False) -> Array:
-    """`grad_out` in the shape of `x`. Here a 0 is an empty axis, and -1 is not allowed."""
+    """Compute the gradient of the input of `reshape`, which is `grad_out` in the input's shape.
+
+    Parameters
+    ----------
+    grad_out : array_like
+        The gradient of the result.
+    x_shape : array_like of int
+        The shape of the input. It is taken literally: 0 is an empty axis, and -1 is an error.
+    inplace : bool, default False
+        As in `reshape`.
+
+    Returns
+    -------
+    grad_x : ndarray
+        The elements of `grad_out` in the shape `x_shape`.
+
+    Examples
+    --------
+    >>> cyops.reshape_grad(np.ones((2, 12)), (2, 3, 4)).shape
+    (2, 3, 4)
+    """
     grad_out = _array("grad_out", grad_out, inplace)
     shape = whole_numbers("x_shape", x_shape).reshape(-1).tolist()
     if min(shape, default=0) < 0 or math.prod(shape) != grad_out.size:

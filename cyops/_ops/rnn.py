@@ -15,6 +15,26 @@ from .._recurrent.stack import Stack
 
 
 class RNNGradients(NamedTuple):
+    """The gradients that `rnn_grad` returns, each in the shape and layout of its input.
+
+    Attributes
+    ----------
+    x : ndarray
+        The gradient of the input.
+    hx : ndarray or None
+        The gradient of the initial state, or None if that was None.
+    flatten_weights : ndarray
+        The gradient of all the weights and biases.
+
+    Examples
+    --------
+    >>> inputs = np.ones((5, 3, 1)), None, np.ones(4)
+    >>> out, _, reserve = cyops.rnn(*inputs, hidden_size=1)
+    >>> grad = cyops.rnn_grad(np.ones_like(out), None, *inputs, reserve, hidden_size=1)
+    >>> grad.x.shape, grad.hx
+    ((5, 3, 1), None)
+    """
+
     x: Array
     hx: Array | None
     flatten_weights: Array
@@ -85,7 +105,7 @@ class _Network:
         return np.ascontiguousarray(array.swapaxes(-3, -2)) if self.batch_first else array
 
     def state(self, name: str, value: ArrayLike | None) -> Array:
-        """A copy for the stack to update. A single cell's may lack the first axis."""
+        """Return a new state for the stack to update. With one cell, `value` may be 2-D."""
         if value is not None:
             value = clean(name, value, self.dtype)
             value = value[None] if self.state_shape == (1, *value.shape) else value
@@ -113,12 +133,52 @@ def rnn(
     batch_first: bool = False,
     nonlinearity: str = "tanh",
 ) -> tuple[Array, Array, Array]:
-    """Runs an Elman network over `x` (T, B, I) and returns `out`, `hy` and `reserve_space`.
+    """Run a stack of Elman cells on sequences of equal length, with MegEngine's weight layout.
 
-    With K = layers * directions cells, `hx` and `hy` are (K, B, H), or (B, H) for one cell, and
-    `out` is (T, B, directions * H). `reserve_space` (K, T, B, H) has each cell's states, in the
-    order computed. `flatten_weights` holds each cell's weight_ih, weight_hh and, with `bias`,
-    bias_ih and bias_hh, one after another. `batch_first` transposes `x` and `out` only.
+    There is a cell for each layer and direction, ordered by layer and then by direction. At each
+    step a cell computes::
+
+        h = nonlinearity(x[t] @ Wih.T + bih + h @ Whh.T + bhh)
+
+    Parameters
+    ----------
+    x : array_like
+        The input, `(steps, batch, features)`.
+    hx : array_like or None
+        The initial state, `(cells, batch, H)`, or None for zeros. If there is only one cell, it may
+        be `(batch, H)`.
+    flatten_weights : array_like
+        All the weights, in any shape, which is read flat. For each cell in turn it holds `Wih`,
+        `(H, the cell's inputs)`, and `Whh`, `(H, H)`, followed by any `bih` and `bhh`, each `(H,)`.
+    hidden_size : int
+        The size H of each cell's state.
+    num_layers : int, default 1
+        The number of layers.
+    bidirectional : bool, default False
+        Whether each layer has a second cell, which runs from the last step to the first.
+    bias : bool, default True
+        Whether `flatten_weights` holds biases.
+    batch_first : bool, default False
+        Whether the first two axes of `x` and `out` are swapped. The other arrays are not affected.
+    nonlinearity : {"tanh", "relu", "identity"}, default "tanh"
+        The activation.
+
+    Returns
+    -------
+    out : ndarray
+        The output of the last layer, `(steps, batch, directions * H)`.
+    hy : ndarray
+        The final state, shaped like `hx`, or `(cells, batch, H)` if `hx` is None.
+    reserve_space : ndarray
+        Every state of every cell, `(cells, steps, batch, H)`, which `rnn_grad` needs. The states
+        are in the order in which they were computed, so a reverse cell has its last step first.
+
+    Examples
+    --------
+    >>> weights = np.zeros(2 * 4 + 2 * 2 + 2 + 2)  # Wih, Whh, bih and bhh
+    >>> out, hy, reserve_space = cyops.rnn(np.ones((5, 3, 4)), None, weights, hidden_size=2)
+    >>> out.shape, hy.shape, reserve_space.shape
+    ((5, 3, 2), (1, 3, 2), (1, 5, 3, 2))
     """
     arrays = {"x": x, "hx": hx, "flatten_weights": flatten_weights}
     net = _Network(arrays, hidden_size, num_layers, bidirectional, bias, batch_first, nonlinearity)
@@ -144,7 +204,38 @@ def rnn_grad(
     batch_first: bool = False,
     nonlinearity: str = "tanh",
 ) -> RNNGradients:
-    """The gradients of `rnn`'s inputs, from its `reserve_space`. `grad_hy` may be None."""
+    """Compute the gradients of the inputs of `rnn` from those of its results.
+
+    Parameters
+    ----------
+    grad_out : array_like
+        The gradient of the result `out`, in its shape.
+    grad_hy : array_like or None
+        The gradient of the result `hy`, in its shape, or None for zeros.
+    x, hx, flatten_weights : array_like
+        As in `rnn`.
+    reserve_space : array_like
+        The third result of `rnn` for the same arguments.
+    hidden_size, num_layers : int
+        As in `rnn`.
+    bidirectional, bias, batch_first : bool, optional
+        As in `rnn`.
+    nonlinearity : str, default "tanh"
+        As in `rnn`.
+
+    Returns
+    -------
+    RNNGradients
+        The gradients of `x`, `hx` and `flatten_weights`.
+
+    Examples
+    --------
+    >>> inputs = np.ones((5, 3, 4)), None, np.zeros(16)
+    >>> out, _, reserve = cyops.rnn(*inputs, hidden_size=2)
+    >>> grad = cyops.rnn_grad(np.ones_like(out), None, *inputs, reserve, hidden_size=2)
+    >>> grad.flatten_weights.shape
+    (16,)
+    """
     arrays = {"x": x, "hx": hx, "flatten_weights": flatten_weights}
     arrays |= {"grad_out": grad_out, "grad_hy": grad_hy, "reserve_space": reserve_space}
     net = _Network(arrays, hidden_size, num_layers, bidirectional, bias, batch_first, nonlinearity)

@@ -24,7 +24,21 @@ from .._threads import get_num_threads
 
 
 class RowConvGradients(NamedTuple):
-    """The gradients of `row_conv`, shaped like its inputs."""
+    """The gradients that `row_conv_grad` returns.
+
+    Attributes
+    ----------
+    x : ndarray
+        The gradient of the input, in its shape.
+    weight : ndarray
+        The gradient of the weight, `(context, features)`.
+
+    Examples
+    --------
+    >>> grad = cyops.row_conv_grad(np.ones((5, 3)), np.ones((5, 3)), None, np.ones((2, 3)))
+    >>> grad.x.shape, grad.weight.shape
+    ((5, 3), (2, 3))
+    """
 
     x: Array
     weight: Array
@@ -53,14 +67,20 @@ def _adds(accumulate: bool, out: object) -> bool:
 
 
 def _check_out(name: str, out: Array, like: Array, **others: ArrayLike | None) -> None:
-    """`others` come as the caller gave them: a clean copy would hide an overlap."""
+    """Check an output array, and that it overlaps none of `others`.
+
+    Those must be the caller's own arrays, because a clean copy would hide an overlap.
+    """
     check_writable(name, out, like.dtype, like.shape)
     arrays = {key: np.asarray(other) for key, other in others.items() if other is not None}
     check_disjoint(name, out, **arrays)
 
 
 def _target(out: Array | None, x: Array, layout: Layout, accumulate: bool) -> Array:
-    """Where a result shaped like `x` goes, with the padding, which the kernel skips, done."""
+    """Return the array for a result shaped like `x`.
+
+    The kernel skips the padding, so that is zeroed here unless the call adds to `out`.
+    """
     if out is None:
         return new_rows(x.shape, x.dtype, layout.has_padding)
     if layout.has_padding and not accumulate:
@@ -69,7 +89,7 @@ def _target(out: Array | None, x: Array, layout: Layout, accumulate: bool) -> Ar
 
 
 def _are_ready(x: Any, weight: Any) -> bool:
-    """Whether the kernel can take them as they are, which is quicker to see than to ensure."""
+    """Return whether the kernel can take both as they are. This is quicker than cleaning them."""
     if type(x) is not np.ndarray or type(weight) is not np.ndarray:
         return False
     dtype = x.dtype
@@ -88,17 +108,46 @@ def row_conv(
     out: Array | None = None,
     accumulate: bool = False,
 ) -> Array:
-    """`y[t] = sum over k of weight[k] * x[t + k - past]`, for the rows inside the sequence of `t`.
+    """Convolve each feature with its own filter along each sequence.
 
-    `x` is ragged, (rows, features), or padded, (steps, batch, features) or with `batch_first`
-    (batch, steps, features). `weight` is (context, features); the context counts the current row
-    and may exceed any length. The result is shaped like `x` and is zero in the padding. A `past`
-    of `context - 1` makes the convolution causal, and `context // 2` centres it.
+    `y[t]` is the sum over `k` of `weight[k] * x[t + k - past]`. Rows outside the sequence count as
+    zero. By default each row is thus mixed with the next few rows.
 
-    `out` receives the result and is returned. It must be C-contiguous, have the result's dtype and
-    overlap no input. `accumulate=True` requires `out` and adds to it; its padding stays as it was.
+    Parameters
+    ----------
+    x : array_like
+        The input. It is ragged, `(rows, features)`, or padded, `(steps, batch, features)`.
+    lod : LoD, array_like of int or None
+        The length of each sequence. None means that a ragged batch is one sequence, or that a
+        padded batch has no padding.
+    weight : array_like
+        The filters, `(context, features)`. The context counts the current row, and may be longer
+        than any sequence.
+    past : int, default 0
+        How many rows of the context lie before the current row. The most is `context - 1`, which
+        makes the convolution causal, and `context // 2` centres it.
+    batch_first : bool, default False
+        Whether a padded `x` is `(batch, steps, features)`, as Paddle's dense form is.
+    out : ndarray, optional
+        A C-contiguous array of the result's shape and dtype to write into. It must not overlap an
+        input.
+    accumulate : bool, default False
+        Whether to add the result to `out`, like Paddle's `ADD_TO`. This requires `out`, and leaves
+        its padding as it was.
 
+    Returns
+    -------
+    y : ndarray
+        The result, shaped like `x`, and zero in any padding. It is `out` if that was given.
+
+    Notes
+    -----
     A sequence's result has the same bits in any batch and on any number of threads.
+
+    Examples
+    --------
+    >>> cyops.row_conv([[1], [2], [3]], None, [[1], [10]]).tolist()
+    [[21.0], [32.0], [3.0]]
     """
     rows: Any = x
     taps: Any = weight
@@ -129,16 +178,41 @@ def row_conv_grad(
     out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
 ) -> RowConvGradients:
-    """The gradients of `row_conv` for `x` and `weight`, given `grad_out`, shaped like `x`.
+    """Compute the gradients of the input and the weight of `row_conv`.
 
-    The padding of `grad_out` is never read and that of the `x` gradient is zero. Rows of `weight`
-    that no sequence is long enough to use get a zero gradient.
+    Parameters
+    ----------
+    grad_out : array_like
+        The gradient of the result, shaped like `x`. Its padding is never read.
+    x, lod, weight : array_like
+        As in `row_conv`.
+    past : int, default 0
+        As in `row_conv`.
+    batch_first : bool, default False
+        As in `row_conv`.
+    out : tuple of two ndarray or None, optional
+        The arrays to write the gradients of `x` and of `weight` into, each under the rules for
+        `out` in `row_conv`. A new array is made for a None.
+    accumulate : bool, default False
+        Whether to add to the arrays in `out`. With `out=(None, total)`, only the weight's gradient
+        is summed over the calls.
 
-    `out` is a pair, for `x` and for `weight`, each under the rules of `row_conv`'s `out`. A None in
-    it is allocated and holds the plain gradient, so `out=(None, total), accumulate=True` sums only
-    the weight gradient over calls.
+    Returns
+    -------
+    RowConvGradients
+        The gradients of `x` and `weight`. The first is zero in any padding. The second is zero in
+        the rows that no sequence is long enough to use.
 
-    Both gradients have the same bits on any number of threads, and that for `x` in any batch.
+    Notes
+    -----
+    Both gradients have the same bits on any number of threads. A sequence's gradient of `x` also
+    has the same bits in any batch.
+
+    Examples
+    --------
+    >>> grad = cyops.row_conv_grad(np.ones((3, 1)), [[1], [2], [3]], None, [[1], [10]])
+    >>> grad.x.tolist(), grad.weight.tolist()
+    ([[1.0], [11.0], [11.0]], [[6.0], [5.0]])
     """
     signal: Any = grad_out
     rows: Any = x

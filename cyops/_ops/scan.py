@@ -15,7 +15,23 @@ from .._threads import get_num_threads
 
 
 class LinearScanGradients(NamedTuple):
-    """The gradients of `linear_scan`, shaped like its inputs."""
+    """The gradients that `linear_scan_grad` returns.
+
+    Attributes
+    ----------
+    a, b : ndarray
+        The gradients of `a` and `b`, in their shape. They are zero in any padding.
+    state : ndarray
+        The gradient of the initial state, `(batch, channels)`. It is an array even if no state was
+        given.
+
+    Examples
+    --------
+    >>> ones = np.ones((3, 2))
+    >>> grad = cyops.linear_scan_grad(ones, ones, ones)
+    >>> grad.a.shape, grad.state.shape
+    ((3, 2), (1, 2))
+    """
 
     a: Array
     b: Array
@@ -23,7 +39,25 @@ class LinearScanGradients(NamedTuple):
 
 
 class SelectiveScanGradients(NamedTuple):
-    """The gradients of `selective_scan`. Those of D, z and delta_bias are None where they were."""
+    """The gradients that `selective_scan_grad` returns, each shaped like its input.
+
+    Attributes
+    ----------
+    u, delta, A, B, C : ndarray
+        The gradients of the arguments with these names.
+    D, z, delta_bias : ndarray or None
+        The gradients of the optional arguments. Each is None if its argument was not given.
+    state : ndarray
+        The gradient of the initial state, `(batch, channels, N)`. It is an array even if no state
+        was given.
+
+    Examples
+    --------
+    >>> u, A, B = np.ones((3, 2)), -np.ones((2, 4)), np.ones((3, 4))
+    >>> grad = cyops.selective_scan_grad(u, u, None, u, A, B, B)
+    >>> grad.D, grad.state.shape
+    (None, (1, 2, 4))
+    """
 
     u: Array
     delta: Array
@@ -36,7 +70,7 @@ class SelectiveScanGradients(NamedTuple):
     state: Array
 
 
-Shapes = dict[str, tuple[tuple[int, ...], str]]  # that each array must have, and what they mean
+Shapes = dict[str, tuple[tuple[int, ...], str]]  # each array's required shape, and its meaning
 
 
 def _sequences(
@@ -69,10 +103,36 @@ def linear_scan(
     reverse: bool = False,
     batch_first: bool = False,
 ) -> tuple[Array, Array]:
-    """`h = a[t] * h + b[t]` down each sequence: every `h`, shaped like `b`, and the last.
+    """Run the recurrence `h = a[t] * h + b[t]` along each sequence.
 
-    `a` and `b` are ragged, (rows, channels), or padded, and then the result is zero in the padding.
-    `h` starts from `state`, (batch, channels), or from zero. `reverse` starts at the last row.
+    Parameters
+    ----------
+    a, b : array_like
+        The factors and the terms, in the same shape. They are ragged, `(rows, channels)`, or
+        padded, `(steps, batch, channels)`.
+    lod : LoD, array_like of int or None
+        The length of each sequence. None means that a ragged batch is one sequence, or that a
+        padded batch has no padding.
+    state : array_like, optional
+        The initial `h` of each sequence, `(batch, channels)`. It defaults to zeros.
+    reverse : bool, default False
+        Whether to run each sequence from its last row to its first.
+    batch_first : bool, default False
+        Whether padded arrays start with `(batch, steps)` rather than `(steps, batch)`.
+
+    Returns
+    -------
+    y : ndarray
+        The value of `h` after each row, shaped like `b`. It is zero in any padding.
+    state : ndarray
+        The final `h` of each sequence, `(batch, channels)`. Passing it to the call for the next
+        chunk gives the same bits as one call on the whole sequence.
+
+    Examples
+    --------
+    >>> y, state = cyops.linear_scan(np.full((3, 1), 0.5), np.ones((3, 1)))
+    >>> y.tolist(), state.tolist()
+    ([[1.0], [1.5], [1.75]], [[1.75]])
     """
     dtype = compute_dtype(a=a, b=b, state=state)
     layout, _, a, b, state = _linear_inputs(a, b, lod, state, batch_first, dtype)
@@ -95,7 +155,30 @@ def linear_scan_grad(
     reverse: bool = False,
     batch_first: bool = False,
 ) -> LinearScanGradients:
-    """The gradients of `linear_scan`, given those of its two results."""
+    """Compute the gradients of the inputs of `linear_scan` from those of its results.
+
+    Parameters
+    ----------
+    grad_y : array_like
+        The gradient of the result `y`, shaped like `b`.
+    a, b, lod, state : array_like
+        As in `linear_scan`.
+    grad_state : array_like, optional
+        The gradient of the final state, `(batch, channels)`. It defaults to zeros.
+    reverse, batch_first : bool, default False
+        As in `linear_scan`.
+
+    Returns
+    -------
+    LinearScanGradients
+        The gradients of `a`, `b` and the initial state.
+
+    Examples
+    --------
+    >>> ones = np.ones((3, 1))
+    >>> cyops.linear_scan_grad(ones, 0.5 * ones, ones).b.tolist()
+    [[1.75], [1.5], [1.0]]
+    """
     dtype = compute_dtype(grad_y=grad_y, a=a, b=b, state=state, grad_state=grad_state)
     layout, shapes, a, b, state = _linear_inputs(a, b, lod, state, batch_first, dtype)
     grad_y = shaped("grad_y", grad_y, dtype, *shapes["b"])
@@ -124,7 +207,10 @@ def selective_shapes(u: tuple[int, ...], A: tuple[int, ...], batch: int) -> Shap
 def _selective_inputs(
     arrays: tuple[Any, ...], lod: LoDLike, batch_first: bool, **upstream: Any
 ) -> tuple[Layout, Shapes, SelectiveScanGradients]:
-    """The arrays come in the order of their gradients, and leave with the same names."""
+    """Check `arrays`, which are in the order of the fields of `SelectiveScanGradients`.
+
+    That tuple also serves to return the checked inputs, because they have the same names.
+    """
     given = dict(zip(SelectiveScanGradients._fields, arrays, strict=True))
     dtype = compute_dtype(**given, **upstream)
     given["u"], layout = _sequences("u", given["u"], lod, batch_first, dtype)
@@ -151,14 +237,62 @@ def selective_scan(
     state: ArrayLike | None = None,
     batch_first: bool = False,
 ) -> tuple[Array, Array]:
-    """Mamba's recurrence down each sequence: `y`, shaped like `u`, and the last `h`.
+    """Run Mamba's recurrence along each sequence.
 
-        d = delta[t] + delta_bias, through softplus if asked
-        h = exp(d * A) * h + d * u[t] * B[t]
+    Each channel has a state of N numbers, so `h` is `(channels, N)`. Each row computes::
+
+        d = delta[t] + delta_bias
+        d = softplus(d)  # only with delta_softplus
+        h = exp(d[:, None] * A) * h + outer(d * u[t], B[t])
         y[t] = (h @ C[t] + D * u[t]) * silu(z[t])
 
-    `u`, `delta` and `z` are (rows, channels), and `B` and `C` (rows, N); or all five are padded.
-    `A` is real, (channels, N). `h` starts from `state`, (batch, channels, N), or from zero.
+    Parameters
+    ----------
+    u : array_like
+        The input. It is ragged, `(rows, channels)`, or padded, `(steps, batch, channels)`.
+    lod : LoD, array_like of int or None
+        The length of each sequence. None means that a ragged batch is one sequence, or that a
+        padded batch has no padding.
+    delta : array_like
+        The step sizes, shaped like `u`.
+    A : array_like
+        The rates at which the state changes, `(channels, N)`. They must be real, and negative rates
+        make the state decay.
+    B, C : array_like
+        The weights with which each row writes the state and reads it. They are `(rows, N)`, or
+        `(steps, batch, N)` if `u` is padded.
+    D : array_like, optional
+        The weight with which `u` is added to the output, `(channels,)`.
+    z : array_like, optional
+        The gate of the output, shaped like `u`. Without it, the output is not gated.
+    delta_bias : array_like, optional
+        A bias for the step sizes, `(channels,)`.
+    delta_softplus : bool, default False
+        Whether the step sizes go through softplus, after the bias is added.
+    state : array_like, optional
+        The initial `h` of each sequence, `(batch, channels, N)`. It defaults to zeros.
+    batch_first : bool, default False
+        Whether padded arrays start with `(batch, steps)` rather than `(steps, batch)`.
+
+    Returns
+    -------
+    y : ndarray
+        The output, shaped like `u`. It is zero in any padding.
+    state : ndarray
+        The final `h` of each sequence, `(batch, channels, N)`. Passing it to the call for the next
+        chunk gives the same bits as one call on the whole sequence.
+
+    Notes
+    -----
+    NaN and infinity spread as they would in a plain loop, except that `exp` already overflows when
+    its result reaches 0.7 times the dtype's largest number.
+
+    Examples
+    --------
+    >>> u, A, B = np.ones((5, 2)), -np.ones((2, 4)), np.ones((5, 4))
+    >>> y, state = cyops.selective_scan(u, [3, 2], 0.1 * u, A, B, B)
+    >>> y.shape, state.shape
+    ((5, 2), (2, 2, 4))
     """
     arrays = (u, delta, A, B, C, D, z, delta_bias, state)
     layout, shapes, inputs = _selective_inputs(arrays, lod, batch_first)
@@ -189,9 +323,35 @@ def selective_scan_grad(
     grad_state: ArrayLike | None = None,
     batch_first: bool = False,
 ) -> SelectiveScanGradients:
-    """The gradients of `selective_scan`, given those of its two results.
+    """Compute the gradients of the inputs of `selective_scan` from those of its results.
 
-    It runs the recurrence again from checkpoints, so no array of rows * channels * N exists.
+    Parameters
+    ----------
+    grad_y : array_like
+        The gradient of the result `y`, shaped like `u`.
+    u, lod, delta, A, B, C, D, z, delta_bias, state : array_like
+        As in `selective_scan`.
+    delta_softplus, batch_first : bool, default False
+        As in `selective_scan`.
+    grad_state : array_like, optional
+        The gradient of the final state, `(batch, channels, N)`. It defaults to zeros.
+
+    Returns
+    -------
+    SelectiveScanGradients
+        The gradient of each input array.
+
+    Notes
+    -----
+    The recurrence is run again from a few saved states, so the states of all the rows,
+    `(rows, channels, N)`, are never in memory together.
+
+    Examples
+    --------
+    >>> u, A, B = np.ones((5, 2)), -np.ones((2, 4)), np.ones((5, 4))
+    >>> grad = cyops.selective_scan_grad(np.ones((5, 2)), u, [3, 2], 0.1 * u, A, B, B)
+    >>> grad.A.shape, grad.B.shape
+    ((2, 4), (5, 4))
     """
     arrays = (u, delta, A, B, C, D, z, delta_bias, state)
     layout, shapes, inputs = _selective_inputs(
@@ -205,7 +365,7 @@ def selective_scan_grad(
             gradients[name] = new_state("grad_state", grad_state, dtype, *shapes[name])
         elif like is not None and name in ("u", "delta", "z"):
             gradients[name] = new_rows(like.shape, dtype, layout.has_padding)
-        elif like is not None:  # a sum
+        elif like is not None:  # the kernel adds to these gradients
             gradients[name] = zeros(like.shape, dtype)
     results, kernels = SelectiveScanGradients(**gradients), KERNELS[dtype]
     kernels.selective_scan_grad(
