@@ -41,7 +41,7 @@ class NGramModel:
     - A score of `-inf` is read as -99, the format's own value for a probability of 0.
 
     **Limits.** The order is at most 8, and there are at most a billion n-grams. A word may have
-    1,024 bytes, and a line 65,536. At most 10,000 lines may stand above `\data\`, and at most
+    1,024 bytes, and a line 65,536. At most 10,000 lines may stand above ``\data\``, and at most
     10,000 successive lines may be empty.
 
     Words and n-grams are identified by 63-bit hashes. In a model with n of them, the chance that
