@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _print_profile_at_exit() -> None:
-    """That is after the program's own exit handlers, and not in the processes that it forks."""
+    """Starts a profile that prints after the program's own exit handlers, but not in its forks."""
     stack, process = ExitStack(), os.getpid()
 
     def show(report: Report) -> None:
@@ -56,7 +56,7 @@ def _print_profile_at_exit() -> None:
 
 
 def _set_first_path(path: str) -> None:
-    """In place of the working directory, which `python -m` has put there unless it has -P or -I."""
+    """Replaces the working directory that `python -m` put first in `sys.path`, unless -P or -I."""
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = path
 
@@ -79,7 +79,10 @@ def _run(is_module: bool, name: str, main: ModuleType) -> None:
 
 
 def _hide_own_frames(error: BaseException) -> None:
-    """The interpreter still reports the error and sets the exit status, also for Ctrl-C."""
+    """Leaves this module's frames out of the traceback that the interpreter will print.
+
+    The interpreter still reports the error and sets the exit status, also for Ctrl-C.
+    """
     hook, frames = sys.excepthook, error.__traceback__
     while frames is not None and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next

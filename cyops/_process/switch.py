@@ -50,7 +50,11 @@ _entered: dict[_Hook, ExitStack] = {}
 
 
 def _is_recent(library: str) -> bool:
-    """An old PyTorch is an error. Keras 2 is not, as TensorFlow may load it without any use."""
+    """Whether the imported library is recent enough for cyops.
+
+    An old PyTorch is an error. An old Keras is only a warning, as TensorFlow may load Keras 2 in a
+    program that never uses it.
+    """
     version = str(getattr(sys.modules[library], "__version__", ""))
     numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if library == "torch" and numbers < (2, 7):
@@ -106,11 +110,28 @@ def turn(is_on: bool, may_round: bool) -> None:
 def enable(precision: Any = None) -> None:
     """Runs the recurrent layers of every PyTorch and Keras model in this process on cyops.
 
-    It may come before or after the frameworks are imported and the models are built. No model is
-    changed, so checkpoints and pickles still load without cyops.
+    The call may come before or after the frameworks are imported and the models are built. No model
+    is changed, so checkpoints and pickles still load without cyops. `disable` undoes it.
 
-    With `precision="int16"`, large calls round the factors of their products to 16 bits. "float32"
-    takes that back, and None leaves the precision as it is.
+    Parameters
+    ----------
+    precision : {"int16", "float32"}, optional
+        "int16" lets large layers round the factors of their matrix products to 16 bits, which is
+        faster. "float32" takes that permission back. By default the precision stays as it is, and
+        at first it is "float32". A precision that `convert` has given a layer wins over this one.
+
+    Raises
+    ------
+    RuntimeError
+        If PyTorch is older than 2.7. If the program imports PyTorch later, that import raises it.
+        A Keras older than 3.12 is left alone, with a warning.
+
+    Examples
+    --------
+    >>> import torch
+    >>> cyops.enable()
+    >>> y, _ = torch.nn.LSTM(4, 8)(torch.randn(5, 2, 4))  # runs on cyops
+    >>> cyops.disable()
     """
     from .._recurrent.precision import permits_rounding
 
@@ -118,7 +139,16 @@ def enable(precision: Any = None) -> None:
 
 
 def disable() -> None:
-    """Undoes `enable`. Models that were given to `convert` stay converted."""
+    """Undoes `enable`, so that PyTorch and Keras run their own code again.
+
+    It also sets the precision back to "float32". Models that were given to `convert` stay
+    converted. If cyops is not enabled, the call does nothing.
+
+    Examples
+    --------
+    >>> cyops.enable(precision="int16")
+    >>> cyops.disable()
+    """
     turn(False, False)
 
 
@@ -126,7 +156,44 @@ def disable() -> None:
 def profile() -> Iterator[Report]:
     """Records the recurrent layers that PyTorch and Keras run in a `with` block, on any thread.
 
-    It yields a report, which prints as a table. It does not change where the layers run.
+    A profile shows which layers ran on cyops, why the others did not, and how long each took. It
+    does not change where the layers run.
+
+    Yields
+    ------
+    report
+        It prints as a table, and has two attributes. `report.seconds` is the duration of the whole
+        block, or of as much of it as has run. `report.rows` is a list with the slowest row first.
+        A row covers the calls of one kind and size of layer that ran in the same way.
+
+    Notes
+    -----
+    Each of the `rows` is a named tuple with these fields:
+
+    `recurrence`
+        The kind and size of the layer, such as "LSTM(40, 128)".
+    `calls`
+        The number of forward passes.
+    `seconds`
+        The time spent in the layer. It includes the backward pass only if the layer ran on cyops.
+        It is None for a Keras layer that ran Keras's own loop on JAX or TensorFlow.
+    `on_cyops`
+        Whether these calls ran on cyops.
+    `note`
+        The precision if they ran on cyops, and otherwise the reason why they did not.
+
+    Examples
+    --------
+    >>> import torch
+    >>> cyops.enable()
+    >>> with cyops.profile() as report:
+    ...     y, _ = torch.nn.GRU(4, 8)(torch.randn(5, 2, 4))
+    >>> cyops.disable()
+    >>> (row,) = report.rows
+    >>> row.recurrence, row.calls, row.on_cyops, row.note
+    ('GRU(4, 8)', 1, True, 'float32')
+    >>> row.seconds <= report.seconds
+    True
     """
     report = Report()
     open_reports.append(report)
@@ -142,9 +209,10 @@ def profile() -> Iterator[Report]:
 
 @contextmanager
 def replaced(owner: type, name: str, method: Any) -> Iterator[None]:
-    """Gives a library's class another method, for a hook.
+    """Replaces a method of a library's class for the length of a `with` block.
 
-    If someone has since put theirs round it, it stays, and must then only pass calls on.
+    If someone else has wrapped `method` by the end, it stays in place, and must then only pass
+    calls on.
     """
     own = vars(owner)[name]
     setattr(owner, name, method)

@@ -52,8 +52,10 @@ def _take(rows: Array, indices: Array) -> Array:
 
 
 class Loop(NamedTuple):
-    """Its inputs are x (batch, steps, features), the mask, the kernel, the recurrent kernel, the
-    two biases and the parts of the state. Its results are those parts, and then y if it is wanted.
+    """The options of one layer's loop, and its two passes.
+
+    Its inputs are x (batch, steps, features), the mask, the kernel, the recurrent kernel, the two
+    biases and the parts of the state. Its results are those parts, and then y if it is wanted.
     """
 
     formula: Formula
@@ -70,7 +72,7 @@ class Loop(NamedTuple):
         return [(batch, self.units)] * parts + [(batch, steps, self.units)] * self.return_sequences
 
     def tape_size(self, rows: int) -> int:
-        """For that many steps that are on, or fewer."""
+        """The size of a tape that has room for up to `rows` unmasked steps."""
         return rows * tape_widths([self.formula], 1, self.units, self.units)[0]
 
     def forward(self, results: Sequence[Array], tape: Array | None, inputs: Sequence[Any]) -> None:
@@ -101,7 +103,7 @@ class Loop(NamedTuple):
         inputs: Sequence[Any],
         upstream: Sequence[Any],
     ) -> None:
-        """`gradients` are those of all inputs but the mask. The state's values are not read."""
+        """Fills the `gradients` of all inputs but the mask. The state's values are not read."""
         start, (x, mask, *rest) = perf_counter(), inputs
         steps = _Steps(mask, x.shape, self.go_backwards)
         stack = self._stack(x, steps, rest, unpacked=True)
@@ -144,7 +146,7 @@ class Loop(NamedTuple):
         return [*results, tape]
 
     def _collect(self, grad_shown: Array, grad_y: Array, steps: _Steps) -> None:
-        """Each row gets the gradients of all the steps that show it."""
+        """Sums into each row of `grad_shown` the gradients of all the steps that show that row."""
         is_on = steps.mask.ravel()
         grad_y.compress(is_on, 0, grad_shown[: len(steps.rows)])
         if self.masked_output != "zeros" and not steps.is_whole:

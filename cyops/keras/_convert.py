@@ -26,14 +26,14 @@ def _layers_of(model: Any) -> list[Any]:
 
 
 def forget_traces(layers: list[Any]) -> None:
-    """So that the next `fit`, `evaluate` or `predict` sees the change."""
+    """Drops the models' traced functions, so that `fit`, `evaluate` and `predict` trace anew."""
     for layer in layers:
         if isinstance(layer, keras.Model):
             layer.train_function = layer.test_function = layer.predict_function = None
 
 
 def _make_function(model: Any, *arguments: Any, **options: Any) -> Any:
-    """What JAX's trainer runs for each step: Keras's own, unless a layer runs on cyops."""
+    """The step that JAX's trainer runs. If a layer runs on cyops, signals wait for its end."""
     step = super(keras.Model, model)._make_function(*arguments, **options)
     layers = [layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.RNN)]
     has_callbacks = any(setting.is_on or is_converted(layer) for layer in layers)
@@ -41,7 +41,11 @@ def _make_function(model: Any, *arguments: Any, **options: Any) -> Any:
 
 
 def guard_steps() -> None:
-    """On the class, as the model that is fitted may be built round the one that was converted."""
+    """Makes signals wait for the end of each step of a model on JAX.
+
+    This changes Keras's class, as the model that is fitted may be built round the one that was
+    converted.
+    """
     if BACKEND == "jax":
         keras.Model._make_function = _make_function
 
@@ -52,13 +56,60 @@ def unguard_steps() -> None:
 
 
 def convert(model: Model, *, precision: Any = None) -> Model:
-    """Makes each LSTM, GRU and SimpleRNN of `model` run on cyops, in place, and returns it.
+    """Makes each LSTM, GRU and SimpleRNN of a Keras 3 model run and train on cyops, in place.
 
     Weights, configs and saved files stay plain Keras. One warning names each layer that is left to
-    Keras's own loop, for all calls or for some, and why.
+    Keras's own loop, for all calls or for some, and says why.
 
-    With `precision="int16"`, large calls round the factors of their products to 16 bits. "float32"
-    takes that back, and None leaves each layer as it is.
+    Parameters
+    ----------
+    model : keras.Model or keras.Layer
+        It may be compiled or trained already. If it makes its layers in `build`, build it first.
+    precision : {"int16", "float32"}, optional
+        "int16" lets large layers round the factors of their matrix products to 16 bits, which is
+        faster. "float32" takes that permission back. By default each layer keeps its precision.
+
+    Returns
+    -------
+    keras.Model or keras.Layer
+        The same `model`.
+
+    Notes
+    -----
+    **Masks.** Masked steps are not computed. As in Keras, those in front of a sequence show its
+    initial state on JAX, and zeros on the other backends.
+
+    **Copies.** A loaded, cloned, copied or unpickled model must be converted again. Only the copies
+    that Flax's NNX makes stay converted.
+
+    **Transforms and tracers.**
+
+    - `vmap` and `vectorized_map` give the right results, one item at a time. On PyTorch they get
+      Keras's loop, as does a call under autocast.
+    - Under `jax.shard_map` and `jax.pmap`, cyops runs on each device's share of the data.
+    - Second derivatives raise an error that names `revert`. On PyTorch, so do `create_graph` and a
+      vectorised backward pass.
+    - Forward-mode differentiation raises the backend's error. On PyTorch it gets Keras's loop.
+    - A function that you have traced yourself holds calls of cyops. Giving it to
+      `tf.saved_model.save`, another exporter, TFLite or XLA is an error. Call `revert`, and trace
+      the function again.
+
+    **Ctrl-C on JAX.** During `fit`, `evaluate`, `predict` and their `_on_batch` forms, Ctrl-C waits
+    for the end of the current step, and then raises `KeyboardInterrupt`. The model keeps its
+    weights and its optimiser's state. A Python handler of `SIGTERM` waits in the same way. A second
+    Ctrl-C within the same step does not wait, and may lose the weights.
+
+    Within a function that you compile or differentiate with JAX yourself, XLA may report Ctrl-C as
+    an error of its own that quotes the `KeyboardInterrupt`. Arrays that you donated to that call
+    are lost.
+
+    Examples
+    --------
+    >>> import keras
+    >>> import cyops.keras
+    >>> model = keras.Sequential([keras.Input((5, 4)), keras.layers.GRU(8)])
+    >>> cyops.keras.convert(model).predict(np.ones((2, 5, 4)), verbose=0).shape
+    (2, 8)
     """
     may_round = permits_rounding(precision)
     layers, left = _layers_of(model), []
@@ -81,7 +132,28 @@ def convert(model: Model, *, precision: Any = None) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Gives each layer of `model` Keras's own loop again, in place, and returns it."""
+    """Undoes `convert`: gives each layer of a model Keras's own loop again, in place.
+
+    While `cyops.enable` is in force, the layers still run on cyops.
+
+    Parameters
+    ----------
+    model : keras.Model or keras.Layer
+        Its weights stay as they are.
+
+    Returns
+    -------
+    keras.Model or keras.Layer
+        The same `model`.
+
+    Examples
+    --------
+    >>> import keras
+    >>> import cyops.keras
+    >>> layer = cyops.keras.convert(keras.layers.LSTM(8))
+    >>> cyops.keras.revert(layer) is layer
+    True
+    """
     layers = _layers_of(model)
     for layer in layers:
         if is_converted(layer):

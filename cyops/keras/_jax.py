@@ -20,7 +20,7 @@ def has_accelerator() -> bool:
 
 
 def needs_own_loop(tensors: Sequence[Any]) -> bool:
-    """Shapes are symbolic in an export, and while Keras works out a model's shapes."""
+    """Whether the shapes are symbolic, as in an export or while Keras works out shapes."""
     return not all(isinstance(size, int) for size in tensors[0].shape)
 
 
@@ -55,9 +55,10 @@ def _infer(loop: Loop, inputs: list[Any]) -> list[Any]:
 
 
 def _forward(loop: Loop, inputs: list[Any]) -> tuple[list[Any], Any]:
-    """The mask is traced, so the tape has room for every step.
+    """Returns the results, and the tape and inputs that the backward pass needs.
 
-    JAX sees it as bytes, so `jax.debug_nans` does not read the part that stays unwritten.
+    The mask is traced, so the tape has room for every step. JAX sees the tape as bytes, so
+    `jax.debug_nans` does not read the part that stays unwritten.
     """
     x = inputs[0]
     tape_bytes = loop.tape_size(x.shape[0] * x.shape[1]) * x.dtype.itemsize

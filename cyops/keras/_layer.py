@@ -34,7 +34,7 @@ _EXPORTERS = ("keras.src.export.", "jax._src.export.", "tensorflow.python.saved_
 
 
 def _activation_names(cell: Any) -> dict[str, str | None]:
-    """None for a function that is not one of Keras's own that we have."""
+    """The name of each of the cell's activations, or None for one that cyops lacks."""
     options = ["activation", "recurrent_activation"][: 1 if _KINDS[type(cell)] == "RNN" else 2]
     return {
         option: next((n for f, n in _ACTIVATIONS.items() if f is getattr(cell, option)), None)
@@ -63,7 +63,7 @@ def obstacle(layer: Any) -> str | None:
 
 
 def partial_obstacle(layer: Any, *, training: bool, masked: bool) -> str | None:
-    """Why such a call cannot be served, or None."""
+    """Why the layer's calls of this kind cannot be served, though others can, or None."""
     cell = layer.cell
     if training and cell.recurrent_dropout:
         return "recurrent_dropout, in training"
@@ -82,7 +82,7 @@ def _is_exporting() -> bool:
 
 
 def _may_have_shape(tensor: Any, *shape: Any) -> bool:
-    """Sizes that are not known yet pass."""
+    """Whether the tensor has this shape. A size that is not known yet matches any."""
     pairs = zip(tensor.shape, shape, strict=False)
     differs = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
     return len(tensor.shape) == len(shape) and not differs
@@ -130,7 +130,7 @@ def _last_output(loop: Loop, h: Any, mask: Any) -> Any:
 
 @dataclass(eq=False, repr=False)
 class InnerLoop:
-    """It is set on the layer itself, whose class, config and weights stay as they are."""
+    """Our `inner_loop`. It is set on the layer itself, whose class, config and weights stay."""
 
     layer: Any
     may_round: bool | None = field(metadata={"static": True})  # None follows `cyops.enable`

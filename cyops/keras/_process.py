@@ -59,13 +59,13 @@ def serving(_: str) -> Iterator[None]:
 
 
 def _all_layers() -> list[Any]:
-    """Keras keeps no list of them."""
+    """Every layer in the process, found by the garbage collector, as Keras keeps no list."""
     return [item for item in gc.get_objects() if keras.Layer in type(item).__mro__]
 
 
 @contextmanager
 def retracing(_: str) -> Iterator[None]:
-    """Models that have run hold graphs, which would not see the switch."""
+    """The hook that drops all models' graphs when the switch turns, as they would not see it."""
     forget_traces(_all_layers())
     guard_steps()
     try:

@@ -42,7 +42,10 @@ def _backward(loop: Loop, count: int, tape: Array, *arrays: Array) -> list[Array
 
 
 def _on_host(function: Any, inputs: Sequence[Any], shapes: Any, gradient: str) -> list[Any]:
-    """Calls back. `gradient` is a registered name, and the outputs have the first input's dtype."""
+    """Calls a function of NumPy arrays from a graph, with outputs of the first input's dtype.
+
+    `gradient` is the name under which the function's gradient is registered.
+    """
     inputs = [*map(tf.convert_to_tensor, inputs)]  # from variables and sparse gradients
     dtypes = [inputs[0].dtype] * len(shapes)
     graph = tf.compat.v1.get_default_graph()
@@ -57,9 +60,10 @@ def _on_host(function: Any, inputs: Sequence[Any], shapes: Any, gradient: str) -
 
 
 def _registered(gradient: Any) -> str:
-    """TensorFlow keeps a gradient function for good, so it must hold no tensor, graph or layer.
+    """Registers a gradient function, and returns its new name.
 
-    That rules out `tf.custom_gradient`, which registers a closure in each trace.
+    TensorFlow keeps the function for good, so it must hold no tensor, graph or layer. That rules
+    out `tf.custom_gradient`, which registers a closure in each trace.
     """
     name = f"Cyops{uuid4().hex}"
     tf.RegisterGradient(name)(gradient)
@@ -67,7 +71,10 @@ def _registered(gradient: Any) -> str:
 
 
 def _refuse(op: Any, *upstream: Any) -> list[Any]:
-    """TensorFlow may build this gradient without needing it, so the error waits until it runs."""
+    """The gradient of a backward pass, which raises an error only when it runs.
+
+    TensorFlow may build this gradient without needing it.
+    """
     shapes = [tensor.shape for tensor in op.inputs]
     errors = _on_host(refuse_second_derivative, upstream, shapes, "PyFuncStateless")
     return [None, errors[1], None, *errors[3:]]  # the tape and the mask have none
@@ -90,8 +97,10 @@ def _gradient_name(loop: Loop) -> str:
 
 
 def run(loop: Loop, inputs: list[Any], training: bool) -> Sequence[Any]:
-    """A graph does not say whether it will be differentiated, so `training` decides on the tape.
-    Without one, the backward pass runs forward again.
+    """Runs the loop, and returns its results.
+
+    A graph does not say whether it will be differentiated, so a tape is kept only if `training`.
+    Without a tape, the backward pass runs forward again.
     """
     shapes = [*loop.result_shapes(*inputs[0].shape[:2]), [None]]
     return _on_host(partial(_forward, loop, training), inputs, shapes, _gradient_name(loop))[:-1]

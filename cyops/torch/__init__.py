@@ -1,6 +1,7 @@
 """Modules in place of torch.nn's, pytorch-crf's and mamba_ssm's, and ragged operators."""
 
-# Under `cyops.enable` this import ends by importing our modules, so none may be under way.
+# This comes first. Under `cyops.enable`, importing torch also imports modules of this package,
+# and none of them may be half imported at that point.
 import torch as _torch  # noqa: F401
 
 from .._public import publish as _publish

@@ -48,11 +48,12 @@ _SERVED = (*LAYERS, *[Override(form, _serve_ctc, _describe_ctc) for form in _CTC
 
 
 def serving(_: str) -> Any:
+    """The hook that takes over PyTorch's recurrent and CTC operators on the CPU."""
     return overridden(_SERVED, CPU_KEYS)
 
 
 @contextmanager
 def watching(_: str) -> Iterator[None]:
-    """What only a profile needs to see: cells, and calls on other devices."""
+    """The hook for what only a profile needs to see: cells, and calls on other devices."""
     with overridden(CELLS, CPU_KEYS), overridden(_SERVED + CELLS, DEVICE_KEYS):
         yield

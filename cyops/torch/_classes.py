@@ -19,11 +19,11 @@ OURS: dict[type, type] = {
     torch.nn.RNN: RNN,
     torch.nn.CTCLoss: CTCLoss,
 }
-ORIGINALS = {ours: theirs for theirs, ours in OURS.items()}  # and those of the classes made here
+ORIGINALS = {ours: theirs for theirs, ours in OURS.items()}  # `class_for` adds its classes
 
 
 class _Made(torch.nn.Module):
-    """A pickle cannot name such a class, so it names the original."""
+    """A base of the classes made at run time. A pickle names the original class in their place."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         recipe: Any = super().__reduce_ex__(2)
@@ -34,14 +34,14 @@ class _Made(torch.nn.Module):
 
 
 def known_base(kind: type) -> Any:
-    """The class of torch.nn's or of another library that this is or extends, if we replace it."""
+    """The library class that `kind` is or extends, if cyops replaces that class, or else None."""
     known = (*OURS, torch.nn.Linear, *loaded_classes())
     return next((base for base in known if issubclass(kind, base)), None)
 
 
 @cache
 def class_for(original: type, frozen: bool) -> type:
-    """What takes the place of a class that has a `known_base`."""
+    """The class that a converted or frozen module gets. `original` must have a `known_base`."""
     base = known_base(original)
     if base in OURS:
         if not frozen and (original is base or issubclass(original, OURS[base])):

@@ -71,7 +71,7 @@ class _Trial:
 
 
 def _modes(model: torch.nn.Module) -> list[tuple[Any, tuple[str, ...], dict[str, Any]]]:
-    """Each function, with its arguments after the model."""
+    """The modes that suit the model, each as a function, its further arguments and its keywords."""
     shared = {"subclasses": True} if has_subclasses(model) else {}
     is_recurrent = any(isinstance(module, torch.nn.RNNBase) for module in model.modules())
     modes: list[Any] = [(convert, (), shared)]
@@ -132,6 +132,7 @@ def _random_state() -> Callable[[], None]:
 
 
 def _turn(run: Callable[[], Any], reseed: Callable[[], None]) -> float:
+    """The median seconds of a run, over as many runs as fill one turn."""
     times: list[float] = []
     while sum(times) < _TURN_SECONDS and len(times) < 1000:
         reseed()
@@ -146,7 +147,7 @@ def _show_progress(text: str) -> None:
 
 
 class _Detaching(TorchFunctionMode):
-    """A model may hold results, such as its last state, which PyTorch refuses to copy."""
+    """Lets `deepcopy` copy a model that holds results with a graph, such as its last state."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -162,7 +163,10 @@ def _copy(model: Any) -> Any:
 
 
 def _first_runs(model: Any, run: Callable[[Any], Any], reseed: Callable[[], None]) -> list[_Trial]:
-    """Each copy is made before any has run, as `run` may train it."""
+    """Makes a trial for each mode, and runs it once to find its error.
+
+    Each copy of the model is made before any has run, as `run` may train it.
+    """
     stock, modes = revert(_copy(model)), _modes(model)
     trials = [_Trial("stock", stock)]
     for number, (change, arguments, keywords) in enumerate(modes):
@@ -188,11 +192,50 @@ def _first_runs(model: Any, run: Callable[[Any], Any], reseed: Callable[[], None
 
 
 def compare(model: torch.nn.Module, run: Callable[[Any], Any]) -> Comparison:
-    """Shows how fast and how exact `model` would be in each of cyops's modes.
+    """Measures how fast and how exact a model would be in each of cyops's modes.
 
-    `run(model)` does a typical piece of work with the model that it is given, and returns tensors
-    or arrays, or a nest of them. It is called several times on a copy for each mode, in turns and
-    with the same seeds. The model and the global random state stay as they were.
+    The modes are stock PyTorch, `convert` and `quantize`, in each precision that suits the model.
+    Each mode gets its own copy of the model. The model and the global random state stay as they
+    were.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        The model to copy. It may be converted or frozen already.
+    run : callable
+        `run(model)` does a typical piece of work with the copy that it is given. It returns tensors
+        or arrays, which may be nested in lists, tuples, dicts and dataclasses. It is called several
+        times for each mode, in turns and with the same seeds.
+
+    Returns
+    -------
+    list of named tuples
+        A row for each mode, with stock PyTorch first. The list prints as a table.
+
+    Notes
+    -----
+    Each row has these fields. If the mode failed, its three figures are None.
+
+    `code`
+        The line of code that selects the mode, or "stock".
+    `seconds`
+        The median time of one run.
+    `speed`
+        How many times as fast as stock PyTorch the mode is.
+    `error`
+        The error of the worst result, relative to the norm of stock PyTorch's. For results that are
+        whole numbers, it is the share of them that differ.
+    `note`
+        Why the mode failed, or that nothing ran on cyops. Otherwise it is empty.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> x = torch.randn(9, 3, 8)
+    >>> stock, converted, *others = cyops.torch.compare(torch.nn.GRU(8, 16), lambda model: model(x))
+    >>> converted.code, converted.error < 1e-5
+    ('cyops.torch.convert(model)', True)
     """
     modules_of(model)
     if not callable(run):

@@ -52,7 +52,7 @@ def _set_class(module: Any, new: type) -> None:
 
 
 def _foreign_kind(module: torch.nn.Module) -> str | None:
-    """What it is, if it is a recurrent module that ours cannot stand in for."""
+    """The reason to leave a recurrent module alone, if ours cannot stand in for its kind."""
     if isinstance(module, torch.jit.ScriptModule):
         is_recurrent = getattr(module, "original_name", None) in _SCRIPTED_NAMES
         return "TorchScript; convert the model that it was made from" if is_recurrent else None
@@ -84,7 +84,10 @@ def _unlike_ours(module: Any) -> str | None:
 
 
 def large_linears(model: torch.nn.Module) -> dict[str, Any]:
-    """By their paths. A subclass has its own idea of its weights, so none is among them."""
+    """The `nn.Linear` modules that gain by freezing, by their paths.
+
+    Subclasses are left out, as they may use their weights in another way.
+    """
     return {
         path: module
         for path, module in modules_of(model).items()
@@ -99,9 +102,10 @@ def _chosen(
     subclasses: bool | None,
     linears: dict[str, Any],
 ) -> dict[str, Any]:
-    """Those of these kinds and of the `linears` that may change, by their paths.
+    """The modules that `caller` may change, by their paths. One warning names those it may not.
 
-    One warning names the others.
+    The candidates are the `linears`, the modules of these `kinds`, and other libraries' modules
+    that cyops knows.
     """
     subclasses = None if subclasses is None else flag("subclasses", subclasses)
     modules, chosen, all_kinds = modules_of(model), {}, (*kinds, *loaded_classes())
@@ -138,14 +142,49 @@ def _chosen(
 
 
 def convert(model: Model, *, subclasses: bool | None = None, precision: Any = None) -> Model:
-    """Makes each `torch.nn` LSTM, GRU, RNN and CTCLoss of `model` ours, in place, and returns it.
+    """Makes the recurrent modules of a model run and train on cyops, in place.
 
-    So it does with transformers' Mamba and Mamba2, and pytorch-crf's CRF. Parameters, hooks and
-    mode stay. With `subclasses`, ours goes beneath a subclass, whose methods stay in front. One
-    warning names the recurrent modules that are left alone, and why.
+    It changes the class of each `torch.nn` LSTM, GRU, RNN and CTCLoss to the class of that name in
+    `cyops.torch`. It also converts transformers' Mamba and Mamba2, and pytorch-crf's CRF.
+    Parameters, hooks, parametrisations and the training mode stay as they are.
 
-    With `precision="int16"`, large calls round the factors of their products to 16 bits, as they do
-    under autocast. "float32" takes that back, and None leaves each module as it is.
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A whole model, or a single module.
+    subclasses : bool, optional
+        True converts the subclasses of those modules too. False leaves them alone. By default they
+        are left alone with a warning.
+    precision : {"int16", "float32"}, optional
+        "int16" lets large layers round the factors of their matrix products to 16 bits, which is
+        faster. "float32" takes that permission back, though autocast still rounds. By default each
+        module keeps its precision.
+
+    Returns
+    -------
+    torch.nn.Module
+        The same `model`.
+
+    Notes
+    -----
+    **The warning.** One warning names the recurrent modules that stay on PyTorch's code, and says
+    why. They are cells such as `nn.LSTMCell`, TorchScript modules, modules that PyTorch has
+    quantised, and subclasses that override a helper of `forward`, such as `permute_hidden`. There
+    is also a warning if the model has nothing to convert.
+
+    **Subclasses.** The class of cyops goes between a subclass and its `torch.nn` base, so the
+    subclass's own methods still come first. Its `forward` must reach cyops through
+    `super().forward`. A call of `nn.LSTM.forward(self, x)` stays on PyTorch.
+
+    **Devices.** A module on a GPU or in half precision is converted too. It runs PyTorch's own code
+    until it is float32 or float64 on the CPU.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> cyops.torch.convert(torch.nn.GRU(8, 16))
+    GRU(8, 16, cyops=float)
     """
     may_round = permits_rounding(_as_name(precision))
     modules = _chosen("convert", model, tuple(OURS), subclasses, {}).values()
@@ -158,7 +197,7 @@ def convert(model: Model, *, subclasses: bool | None = None, precision: Any = No
 
 
 def _as_name(dtype: Any) -> Any:
-    """Of one of PyTorch's dtypes. Anything else stays as it is."""
+    """The name of a PyTorch dtype. Any other value is returned as it is."""
     if not isinstance(dtype, torch.dtype):
         return dtype
     return "int8" if dtype is torch.qint8 else str(dtype).removeprefix("torch.")
@@ -169,7 +208,7 @@ def _dtype_name(argument: str, value: Any) -> str:
 
 
 def _float_uses(model: torch.nn.Module, frozen: set[torch.nn.Module]) -> Counter[int]:
-    """How often each parameter, by its identity, is more than a weight of a frozen module."""
+    """Counts, by `id`, the uses of each parameter other than as a weight of a frozen module."""
     uses: Counter[int] = Counter()
     for module in modules_of(model).values():
         uses.update(id(w) for _, w in module.named_parameters("", False, remove_duplicate=False))
@@ -186,11 +225,73 @@ def quantize(
     subclasses: bool | None = None,
     linear: bool = False,
 ) -> Model:
-    """Freezes each recurrent module of `model` for inference, in place, and returns it.
+    """Freezes each recurrent module of a model for inference, in place.
 
-    The weights are packed as "int8", "int16" or "float32". `input_dtype` is that of
-    `cyops.LSTM.quantize`, and `subclasses` that of `convert`. With `linear`, each large `nn.Linear`
-    is frozen too. Mambas and CRFs are converted. An error leaves the model as it was.
+    A frozen module has its weights packed into a layer of cyops, usually as integers, and its calls
+    reuse that layer. It keeps its attributes, its inputs and its float parameters, and is still an
+    instance of its class. The model need not be converted first. Its Mambas and CRFs are only
+    converted, as by `convert`. An error leaves the model as it was, and `revert` undoes the call.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        The weights to freeze must be plain float32 or float64 parameters on the CPU.
+    dtype : {"int16", "int8", "float32"}
+        The type of the packed weights. "float32" packs them without rounding.
+    input_dtype : {"int16", "int8", "float32"}, optional
+        The type of the first layer's product with its input, as in `cyops.LSTM.quantize`. By
+        default it is one step wider than `dtype`.
+    subclasses : bool, optional
+        As in `convert`.
+    linear : bool, default False
+        Whether to also freeze each `nn.Linear` that has at least 64 inputs, 64 outputs and 65,536
+        weights. Subclasses of `nn.Linear` are left alone.
+
+    Returns
+    -------
+    torch.nn.Module
+        The same `model`.
+
+    Notes
+    -----
+    **Reading the weights.** A weight or the `state_dict` gives the true values, not the rounded
+    ones. NumPy views of them are read-only.
+
+    **Changing the weights.** The next call packs the weights again if you replace or load them, or
+    write to a weight, its `.data` or the `state_dict`. Setting `.data` takes a copy.
+
+    A frozen module sees only the writes that PyTorch counts. It misses a write that reaches a
+    weight's memory from outside: through a NumPy array or a `.data` taken before freezing, DLPack,
+    the storage, the `.data` of another tensor on that memory, or another process. On PyTorch 2.7 it
+    also misses `broadcast` and `scatter` of `torch.distributed`. Call `quantize` again after such
+    a write.
+
+    **Copies and pickles.** `copy.deepcopy` gives a copy with the true values and the same tied
+    weights. A pickle holds only the integers, and loads with their dequantised values. An optimiser
+    in the same pickle gets copies of its own. The exception is a weight that is tied to an unfrozen
+    part of `model`: it is pickled as floats, and stays tied.
+
+    **Errors.** A backward pass through a frozen module raises `RuntimeError`. To train only what
+    follows the module, call its `requires_grad_(False)`. A call also raises `RuntimeError` on
+    another device, in half precision, with weights that are computed or not finite, under a tracer,
+    with input of a tensor subclass, or with dropout outside `eval()`. `torch.compile` breaks its
+    graph at a frozen module.
+
+    **float64.** With float64 weights, the inputs and results are float64, but the layer computes
+    in float32.
+
+    **Transformers.** Once its `Linear` modules are frozen, an `nn.TransformerEncoder` no longer
+    gives zeros at padded positions. It gives the values that it has with gradients enabled.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> model = cyops.torch.quantize(torch.nn.GRU(8, 16).eval(), "int16")
+    >>> model
+    GRU(8, 16, cyops=frozen int16)
+    >>> with torch.no_grad():
+    ...     y, h = model(torch.randn(9, 3, 8))
     """
     dtype = _dtype_name("dtype", dtype)
     input_dtype = None if input_dtype is None else _dtype_name("input_dtype", input_dtype)
@@ -214,9 +315,29 @@ def quantize(
 
 
 def revert(model: Model) -> Model:
-    """Gives each module of `model` the class that it had without cyops, in place, and returns it.
+    """Undoes `convert` and `quantize`: gives each module its class without cyops, in place.
 
-    Parameters, hooks and mode stay. A subclass of ours is left as that, with a warning.
+    A `cyops.torch` LSTM, GRU, RNN or CTCLoss that you built directly becomes that of `torch.nn`.
+    Your own subclass of one of those is left as it is, with a warning. While `cyops.enable` is in
+    force, the reverted modules still run on cyops.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        It keeps its hooks, its mode and the same `Parameter` objects, so optimisers and tied
+        weights still hold.
+
+    Returns
+    -------
+    torch.nn.Module
+        The same `model`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> type(cyops.torch.revert(cyops.torch.GRU(8, 16))) is torch.nn.GRU
+    True
     """
     ours = (*OURS.values(), Frozen, Converted)
     for module in [module for module in modules_of(model).values() if isinstance(module, ours)]:

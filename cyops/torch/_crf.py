@@ -151,7 +151,7 @@ _LOG_LIKELIHOOD = _LogLikelihood("CRF", _Indices, _Options)
 
 
 def checked_call(module: Any, emissions: Any, mask: Any, tags: Any) -> Call:
-    """Of our module or pytorch-crf's. A mask or the tags may be None."""
+    """Checks the arguments of our CRF or pytorch-crf's, as a `Call`. Mask and tags may be None."""
     scores = in_one_dtype({"emissions": emissions, **{n: getattr(module, n) for n in _SHARED}})
     shape, count = tuple(emissions.shape), module.num_tags
     if len(shape) != 3 or shape[2] != count:
@@ -203,9 +203,46 @@ def _refuse_helper(*_: Any, **__: Any) -> NoReturn:
 
 
 class CRF(Leaf):
-    """In place of `torchcrf.CRF`, with its parameters and results.
+    """A linear-chain conditional random field, in place of pytorch-crf's `torchcrf.CRF`.
 
-    Steps whose mask is 0 are left out wherever they lie, and their tags are not read.
+    It has the same parameters and results, and loads that module's `state_dict`.
+
+    Parameters
+    ----------
+    num_tags : int
+        The number of tags.
+    batch_first : bool, default False
+        Whether the inputs begin with (batch, steps) instead of (steps, batch).
+
+    Attributes
+    ----------
+    transitions : Parameter
+        (num_tags, num_tags): the score of going from the row's tag to the column's.
+    start_transitions, end_transitions : Parameter
+        (num_tags,): the scores of a sequence's first tag and of its last.
+
+    Notes
+    -----
+    Masked steps are left out wherever they lie, and their tags are not read. Empty sequences and
+    scores that are not finite are treated as in `cyops.crf_loss` and `cyops.crf_decode`.
+
+    Half precision gives a float32 result. Other devices and tracers get a loop of standard
+    operators, so an exported graph has a fixed number of steps.
+
+    The module lacks pytorch-crf's private methods, such as `_viterbi_decode`. Calling or overriding
+    one is an error that says what to use instead.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> crf = cyops.torch.CRF(3, batch_first=True)
+    >>> tags = torch.tensor([[2, 0, 1], [1, 1, 0]])
+    >>> emissions, mask = 5 * torch.eye(3)[tags], torch.tensor([[1, 1, 1], [1, 1, 0]])
+    >>> loss = -crf(emissions, tags, mask)
+    >>> loss.backward()
+    >>> crf.decode(emissions, mask)
+    [[2, 0, 1], [1, 1]]
     """
 
     _validate = _compute_score = _compute_normalizer = _viterbi_decode = _refuse_helper
@@ -219,7 +256,7 @@ class CRF(Leaf):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Uniform within 0.1."""
+        """Draws all the scores anew, uniformly between -0.1 and 0.1."""
         for scores in (self.start_transitions, self.end_transitions, self.transitions):
             torch.nn.init.uniform_(scores, -0.1, 0.1)
 
@@ -229,9 +266,24 @@ class CRF(Leaf):
     def forward(
         self, emissions: Tensor, tags: Tensor, mask: Tensor | None = None, reduction: str = "sum"
     ) -> Tensor:
-        """The log-likelihood of `tags`, whose negative is the loss.
+        """Computes the log-likelihood of the given tags. Its negative is the loss.
 
-        `reduction` is "none", "sum", "mean" over the sequences or "token_mean" over their steps.
+        Parameters
+        ----------
+        emissions : Tensor
+            The score of each tag at each step, (steps, batch, num_tags).
+        tags : Tensor
+            The true tags, (steps, batch).
+        mask : Tensor, optional
+            (steps, batch). Steps where it is 0 are left out. By default all steps count.
+        reduction : {"sum", "none", "mean", "token_mean"}, default "sum"
+            "mean" divides the sum by the number of sequences, and "token_mean" by the number of
+            steps that count.
+
+        Returns
+        -------
+        Tensor
+            A scalar, or (batch,) if `reduction` is "none".
         """
         reduction = choice("reduction", reduction, REDUCTIONS)
         _check_helpers(self, "forward")
@@ -241,7 +293,23 @@ class CRF(Leaf):
 
     @outside_graphs
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
-        """The tags of each sequence's best path, for the steps that the mask leaves on."""
+        """Finds the best path of tags for each sequence.
+
+        Parameters
+        ----------
+        emissions, mask : Tensor
+            As in `forward`. The mask is optional.
+
+        Returns
+        -------
+        list of lists of int
+            For each sequence, the tags of the steps that the mask leaves on.
+
+        Notes
+        -----
+        No graph can hold lists, so this method refuses to be traced. Trace the model as far as its
+        emissions, and call `decode` on the graph's results.
+        """
         refuse_recording(
             "cyops.torch.CRF.decode gives lists, which a graph would keep as constants; trace the "
             "model as far as its emissions, and call decode on the graph's results",

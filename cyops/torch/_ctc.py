@@ -38,7 +38,10 @@ class CTCOptions(NamedTuple):
 def _unrolled_ctc(
     log_probs: Tensor, labels: Tensor, lengths: Tensor, label_lengths: Tensor, blank: int
 ) -> Tensor:
-    """A few operators for each step, as PyTorch's CTC has no fake kernel and cannot be exported."""
+    """The loss of each padded sequence, computed by a few standard operators for each step.
+
+    PyTorch's own CTC will not do, as it has no fake kernel and cannot be exported.
+    """
     sequences, steps, _ = log_probs.shape
     pairs = torch.stack([torch.full_like(labels, blank), labels], 2).flatten(1)
     states = functional.pad(pairs, (0, 1), value=blank)  # blank, label, blank...
@@ -112,7 +115,54 @@ def ctc_loss(
     blank: int = 0,
     zero_infinity: bool = False,
 ) -> Tensor:
-    """`cyops.ctc_loss` on tensors: a loss for each sequence, differentiable in `logits`."""
+    """Computes the CTC loss of each sequence of a ragged batch, differentiably in `logits`.
+
+    This is `cyops.ctc_loss` on tensors, and it treats the edge cases in the same way. For padded
+    input, use `CTCLoss`.
+
+    Parameters
+    ----------
+    logits : Tensor
+        (rows, classes), with the sequences end to end. The log-softmax is applied inside, so
+        log-probabilities serve as well.
+    lod : sequence of int, Tensor, LoD or None
+        The number of rows of each sequence. None means a single sequence.
+    labels : Tensor or array_like
+        The labels of all the sequences, end to end in one dimension.
+    label_lod : sequence of int, Tensor, LoD or None
+        The number of labels of each sequence.
+    blank : int, default 0
+        The class of the blank. A negative number counts from the last class.
+    zero_infinity : bool, default False
+        Whether a sequence that cannot give its labels has a loss of 0 instead of `inf`. Its
+        gradient is zero either way.
+
+    Returns
+    -------
+    Tensor
+        (batch,): the negative natural logarithm of the probability of each sequence's labels.
+
+    Notes
+    -----
+    The `data` of a `PackedSequence` is not a ragged batch, as its rows are in time order. Pad it,
+    and use `CTCLoss`.
+
+    Unlike `CTCLoss`, this function supports export, fake tensors, forward-mode differentiation and
+    second derivatives, by running a few standard operators for each step. An exported graph
+    therefore has a fixed number of steps. That is the longest length if `lod` is a list or a `LoD`,
+    and otherwise the number of rows. ONNX needs the exporter with `dynamo=True`. On PyTorch 2.7,
+    `torch.export` needs `strict=False` to take a `LoD`, here and in the other functions.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> logits = torch.zeros(4, 3, requires_grad=True)
+    >>> loss = cyops.torch.ctc_loss(logits, [3, 1], [1, 2, 1], [2, 1])
+    >>> loss.sum().backward()
+    >>> loss.shape, logits.grad.shape
+    (torch.Size([2]), torch.Size([4, 3]))
+    """
     inputs = in_one_dtype({"logits": logits})
     if logits.ndim != 2:
         raise ValueError(

@@ -72,7 +72,7 @@ def _checked(call: Call) -> tuple[Array, _Targets]:
 
 
 def _alone(log_probs: Tensor, batch: _Targets, n: int) -> tuple[Tensor, Tensor, list, list]:
-    """The arguments of PyTorch's kernel for one sequence, which batch mates then cannot affect."""
+    """The arguments of PyTorch's kernel for sequence `n` alone, so that no other can affect it."""
     lengths, labels, offsets, _ = batch
     own = torch.from_numpy(labels[offsets[n] : offsets[n + 1]])
     return log_probs.detach()[:, n : n + 1], own, [int(lengths[n])], [len(own)]
@@ -185,11 +185,60 @@ def loss_on_kernels(
 
 
 class CTCLoss(Leaf, torch.nn.CTCLoss):
-    """`torch.nn.CTCLoss`, faster on the CPU: the same arguments, loss and gradient."""
+    """A `torch.nn.CTCLoss` that runs on cyops, with the same arguments, loss and gradient.
+
+    Parameters
+    ----------
+    blank : int, default 0
+        The class of the blank.
+    reduction : {"mean", "sum", "none"}, default "mean"
+        "mean" divides each loss by the length of its target, and then averages over the batch.
+    zero_infinity : bool, default False
+        Whether an infinite loss and its gradient become zero.
+
+    Notes
+    -----
+    The loss is PyTorch's even for input that is not normalised. The gradient is PyTorch's too:
+    `exp(log_probs)` minus the posterior. That is not the true derivative, but it becomes the true
+    one on passing back through `log_softmax`. At an input of `-inf` it is 0, where PyTorch's is
+    NaN. A target that is not a class raises `RuntimeError`, whereas PyTorch does not check it.
+
+    PyTorch's own kernel computes the calls on other devices or in half precision. It also computes
+    any sequence whose loss is not finite, whose targets hold the blank, or whose log-probabilities
+    exceed 1e6 in size (1e15 in float64).
+
+    Like PyTorch's own, the module raises `RuntimeError` for export, fake tensors, forward-mode
+    differentiation and second derivatives. `ctc_loss` supports all four.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> log_probs = torch.tensor([[[0.2, 0.7, 0.1]]]).log()  # one step of one sequence
+    >>> loss = cyops.torch.CTCLoss()(log_probs, torch.tensor([[1]]), [1], [1])
+    >>> round(float(torch.exp(-loss)), 3)
+    0.7
+    """
 
     def forward(
         self, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
     ) -> Tensor:
+        """Computes the loss of a padded batch.
+
+        Parameters
+        ----------
+        log_probs : Tensor
+            (steps, batch, classes), or (steps, classes) for a single sequence.
+        targets : Tensor
+            The labels, either padded to (batch, longest) or joined end to end in one dimension.
+        input_lengths, target_lengths : Tensor or sequence of int
+            The number of steps and the number of labels of each sequence.
+
+        Returns
+        -------
+        Tensor
+            A scalar, or (batch,) if `reduction` is "none".
+        """
         arguments = (log_probs, targets, input_lengths, target_lengths)
         refuse_export(
             "cyops.torch.CTCLoss cannot be exported, nor can PyTorch's own, which "

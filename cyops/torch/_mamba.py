@@ -27,16 +27,69 @@ def _is_plain(conv: Any, taps: int) -> bool:
 
 
 def causal_convolution(conv: Any, x: Tensor, lod: Any) -> Tensor:
-    """By the weight and bias of a depthwise `Conv1d`, over ragged or batch-first x."""
+    """Convolves a ragged or batch-first x with the weight and bias of a depthwise `Conv1d`."""
     weight = conv.weight.squeeze(1).t().contiguous()
     y = row_conv(x.contiguous(), lod, weight, past=len(weight) - 1, batch_first=True)
     return y if conv.bias is None else y + conv.bias
 
 
 class Mamba(Leaf):
-    """In place of `mamba_ssm.Mamba`, with its arguments, parameters, initialisation and cache.
+    """The block of Mamba-1, in place of `mamba_ssm.Mamba`, which needs CUDA.
 
-    `use_fast_path` has no effect.
+    It has the same arguments, `state_dict`, initialisation, `step` and cache. Its `forward` also
+    takes the `lengths` of padded sequences.
+
+    Parameters
+    ----------
+    d_model : int
+        The number of features of the input and of the output.
+    d_state : int, default 16
+        The number of states of each channel.
+    d_conv : int, default 4
+        The number of steps that the causal convolution covers.
+    expand : float, default 2
+        The block has `d_inner = int(expand * d_model)` channels.
+    dt_rank : int or "auto", default "auto"
+        The rank of the projection that gives the step sizes. "auto" is `d_model / 16`, rounded up.
+    dt_min, dt_max : float, default 0.001 and 0.1
+        The initial step sizes are drawn log-uniformly between these.
+    dt_init : {"random", "constant"}, default "random"
+        Whether that projection's weights start uniform within a bound, or equal to the bound.
+    dt_scale : float, default 1.0
+        That bound is `dt_scale / sqrt(dt_rank)`.
+    dt_init_floor : float, default 1e-4
+        The least initial step size.
+    conv_bias : bool, default True
+        Whether the convolution has a bias.
+    bias : bool, default False
+        Whether the input and output projections have biases.
+    use_fast_path : bool, default True
+        It has no effect.
+    layer_idx : int, optional
+        The key of this block's cache in `inference_params`.
+    device, dtype : optional
+        Those of the parameters. `A_log` and `D` start as float32 whatever `dtype` is.
+
+    Notes
+    -----
+    The block has mamba_ssm's interface, so it cannot be the `mixer` of a transformers block, or
+    serve mambapy's `step`. To run a transformers model on cyops, use `convert`.
+
+    No gradient flows through the cache. The projections are PyTorch's, so their last bits may
+    depend on the other sequences of the batch. If `conv1d` is pruned, hooked or replaced, the block
+    calls that module, which is slower. Other devices and tracers get a loop of standard operators,
+    so an exported graph has a fixed number of steps.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from cyops.torch import Mamba
+    >>> mamba, x = Mamba(d_model=8), torch.randn(2, 9, 8)
+    >>> mamba(x, lengths=[9, 4]).shape
+    torch.Size([2, 9, 8])
+    >>> cache = mamba.allocate_inference_cache(2)
+    >>> mamba.step(x[:, :1], *cache)[0].shape
+    torch.Size([2, 1, 8])
     """
 
     def __init__(
@@ -104,10 +157,22 @@ class Mamba(Leaf):
         lengths: Any = None,
         **foreign: Any,
     ) -> Tensor:
-        """Of (batch, steps, d_model). With `lengths`, the padding is not read, and gives zeros.
+        """Runs the block over a batch of sequences.
 
-        `inference_params` is mamba_ssm's: the cache is in its `key_value_memory_dict`, and a call
-        goes on from it if `seqlen_offset` is above 0.
+        Parameters
+        ----------
+        hidden_states : Tensor
+            (batch, steps, d_model).
+        inference_params : optional
+            An object like mamba_ssm's `InferenceParams`. The block keeps its cache in the object's
+            `key_value_memory_dict`, and goes on from that cache if `seqlen_offset` is above 0.
+        lengths : list of int or Tensor, optional
+            The length of each sequence. The padding behind it is not read, and gives zeros.
+
+        Returns
+        -------
+        Tensor
+            (batch, steps, d_model).
         """
         lengths = given_lengths(_, lengths, "hidden_states and inference_params")
         if foreign or not (inference_params is None or hasattr(inference_params, "seqlen_offset")):
@@ -132,7 +197,22 @@ class Mamba(Leaf):
     def step(
         self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The output for the next steps, one or more, and the two states, updated in place."""
+        """Goes on from a cache for one step or more, and updates the cache in place.
+
+        Parameters
+        ----------
+        hidden_states : Tensor
+            The next steps, (batch, steps, d_model).
+        conv_state, ssm_state : Tensor
+            The cache, as `allocate_inference_cache` gives it. Both parts are required.
+
+        Returns
+        -------
+        output : Tensor
+            (batch, steps, d_model).
+        conv_state, ssm_state : Tensor
+            The tensors that were given.
+        """
         if ssm_state is None:
             raise TypeError(
                 "step takes hidden_states, conv_state and ssm_state, as in mamba_ssm. For the step "
@@ -143,7 +223,24 @@ class Mamba(Leaf):
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int | None = None, dtype: Any = None, **_: Any
     ) -> Cache:
-        """Zeros of (batch_size, d_inner, d_conv) and (batch_size, d_inner, d_state)."""
+        """Makes the cache for `step`, filled with zeros.
+
+        Parameters
+        ----------
+        batch_size : int
+            The number of sequences.
+        max_seqlen : int, optional
+            It has no effect, as the cache does not grow.
+        dtype : torch.dtype, optional
+            By default it is that of the convolution's weight.
+
+        Returns
+        -------
+        conv_state : Tensor
+            The last inputs of the convolution, (batch_size, d_inner, d_conv).
+        ssm_state : Tensor
+            The state of the scan, (batch_size, d_inner, d_state).
+        """
         like, shape = self.conv1d.weight, (batch_size, self.d_inner)
         conv_state = like.new_zeros(*shape, self.d_conv, dtype=dtype)
         return conv_state, like.new_zeros(*shape, self.d_state, dtype=dtype)
@@ -175,7 +272,7 @@ class Mamba(Leaf):
         return y.new_zeros(mask.numel(), self.d_model).index_copy(0, places, y).view(x.shape)
 
     def _mix(self, x: Tensor, lod: Any, cache: Cache | None, resumes: bool) -> Tensor:
-        """Of ragged or padded x; with a cache, padded."""
+        """The block's output for a ragged or padded x. With a cache, x must be padded."""
         x, z = self.in_proj(x).chunk(2, -1)
         if cache is None:
             u, state = self._convolve(x, lod if x.ndim == 2 else None), None

@@ -32,7 +32,7 @@ class _Options(NamedTuple):
 
 
 def _convolve(x: Tensor, weight: Tensor, past: int) -> Tensor:
-    """In standard operators, for an x of (batch, steps, features)."""
+    """Row convolution in standard operators, for an x of (batch, steps, features)."""
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):  # which would narrow it
         with torch.autocast(x.device.type, enabled=False):
             return _convolve(x, weight, past)
@@ -53,7 +53,7 @@ def _convolve_padded(x: Tensor, lod: Any, weight: Tensor, past: int, batch_first
 
 
 def _convolve_ragged(x: Tensor, lod: Any, weight: Tensor, past: int) -> Tensor:
-    """As one sequence, with a context of zeros after each of the real ones."""
+    """Convolves a ragged batch as one long sequence, in which zeros keep the real ones apart."""
     if lod is None:
         return _convolve(x.unsqueeze(0), weight, past)[0].contiguous()
     rows, context = x.shape[0], weight.shape[0]
@@ -96,7 +96,40 @@ _ROW_CONV = _RowConv("row_conv", Lengths, _Options)
 def row_conv(
     x: Tensor, lod: LoDLike, weight: Tensor, *, past: int = 0, batch_first: bool = False
 ) -> Tensor:
-    """`cyops.row_conv` on tensors, differentiable in `x` and `weight`."""
+    """Mixes each feature with its own neighbouring steps, differentiably in `x` and `weight`.
+
+    This is `cyops.row_conv` on tensors. `y[t]` is the sum of `weight[k] * x[t + k - past]` over
+    the steps of the same sequence.
+
+    Parameters
+    ----------
+    x : Tensor
+        A ragged batch of (rows, features), or a padded one of (steps, batch, features). The `data`
+        of a `PackedSequence` is not a ragged batch, as its rows are in time order.
+    lod : sequence of int, Tensor, LoD or None
+        The length of each sequence. None means that a ragged batch is one sequence, or that a
+        padded batch has no padding.
+    weight : Tensor
+        (context, features). The context counts the current step.
+    past : int, default 0
+        How many steps of the context lie before the current one. `context - 1` makes the
+        convolution causal.
+    batch_first : bool, default False
+        Whether a padded batch is (batch, steps, features).
+
+    Returns
+    -------
+    Tensor
+        It has the shape of `x`, with zeros in any padding.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> x, weight = torch.tensor([[1.0], [2], [3], [4]]), torch.tensor([[1.0], [10]])
+    >>> cyops.torch.row_conv(x, [3, 1], weight).ravel().tolist()
+    [21.0, 32.0, 3.0, 4.0]
+    """
     inputs = in_one_dtype({"x": x, "weight": weight})
     on_arrays.check_shapes(tuple(x.shape), tuple(weight.shape))
     past = on_arrays.checked_past(past, weight.shape[0])

@@ -27,17 +27,18 @@ from ._bridge.operator import Call, Operator
 from ._bridge.tensors import in_one_dtype, view
 from ._bridge.tracing import leaf_function
 
-# From which sequences have this step, the state and the step's inputs: y and the next state.
+# It takes a mask of the sequences that have this step, the state, and the step's inputs.
+# It returns y and the next state.
 _Step = Callable[..., tuple[Tensor, Tensor]]
 
 
 def _loop(
     step: _Step, state: Tensor, inputs: Sequence[Tensor], lengths: Any, reverse: bool
 ) -> list[Tensor]:
-    """Standard operators over inputs of (batch, steps, ...).
+    """Runs `step` over inputs of (batch, steps, ...), and returns y and the last state.
 
-    A step gets zeros for a sequence's padding, the state too. Infinity there would meet a zero
-    gradient, and give NaN.
+    In a sequence's padding, `step` gets zeros for the inputs and the state. Infinity there would
+    meet a zero gradient, and give NaN.
     """
     mask = step_mask(lengths, inputs[0])
     columns = [part.unbind(1) for part in [mask, *[torch.where(mask, x, 0) for x in inputs]]]
@@ -74,13 +75,13 @@ def _standard_scan(
 
 
 class _LinearOptions(NamedTuple):
-    names: str  # of the inputs. The first is shaped like y, and the last is the state
+    names: str  # the inputs' names. The first is shaped like y, and the last is the state
     batch_first: bool
     reverse: bool
 
 
 class _SelectiveOptions(NamedTuple):
-    names: str  # likewise; some are optional
+    names: str  # as in `_LinearOptions`, without the optional inputs that were not given
     batch_first: bool
     delta_softplus: bool
 
@@ -183,7 +184,44 @@ def linear_scan(
     reverse: bool = False,
     batch_first: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`cyops.linear_scan` on tensors, differentiable in all three."""
+    """Runs the recurrence `h = a[t] * h + b[t]`, differentiably in `a`, `b` and `state`.
+
+    This is `cyops.linear_scan` on tensors.
+
+    Parameters
+    ----------
+    a, b : Tensor
+        Ragged batches of (rows, channels), or padded ones of (steps, batch, channels).
+    lod : sequence of int, Tensor or LoD, optional
+        The length of each sequence. By default a ragged batch is one sequence, and a padded batch
+        has no padding.
+    state : Tensor, optional
+        The initial `h`, (batch, channels). It is zeros by default.
+    reverse : bool, default False
+        Whether to run each sequence from its last step to its first.
+    batch_first : bool, default False
+        Whether a padded batch is (batch, steps, channels).
+
+    Returns
+    -------
+    y : Tensor
+        `h` after each step, in the shape of `b`.
+    state : Tensor
+        The last `h`, (batch, channels). Pass it to the next call to go on with the sequences.
+
+    Notes
+    -----
+    Half precision is computed and returned as float32. Other devices and tracers get a loop of
+    standard operators, so an exported graph has a fixed number of steps.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> y, state = cyops.torch.linear_scan(torch.full((3, 1), 0.5), torch.ones(3, 1))
+    >>> y.ravel().tolist()
+    [1.0, 1.5, 1.75]
+    """
     tensors = _given({"a": a, "b": b}, {"state": state})
     check_sequences("b", tuple(b.shape))
     batch_first = flag("batch_first", batch_first)
@@ -209,7 +247,58 @@ def selective_scan(
     state: Tensor | None = None,
     batch_first: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`cyops.selective_scan` on tensors, differentiable in them all."""
+    """Runs the recurrence at the heart of Mamba, differentiably in all its float tensors.
+
+    This is `cyops.selective_scan` on tensors, which gives the formula. The shapes below are those
+    of a ragged batch. A padded batch has (steps, batch) in place of the rows.
+
+    Parameters
+    ----------
+    u : Tensor
+        The input, (rows, channels).
+    lod : sequence of int, Tensor, LoD or None
+        The length of each sequence. None means that a ragged batch is one sequence, or that a
+        padded batch has no padding.
+    delta : Tensor
+        The step sizes, (rows, channels).
+    A : Tensor
+        The real rates of decay, (channels, N), where each channel has N states.
+    B, C : Tensor
+        The weights with which each step writes to the states and reads from them, (rows, N).
+    D : Tensor, optional
+        (channels,). It adds `D * u` to the output.
+    z : Tensor, optional
+        A gate, (rows, channels). The output is multiplied by `silu(z)`.
+    delta_bias : Tensor, optional
+        (channels,). It is added to `delta`.
+    delta_softplus : bool, default False
+        Whether the step sizes pass through softplus, after the bias.
+    state : Tensor, optional
+        The initial state, (batch, channels, N). It is zeros by default.
+    batch_first : bool, default False
+        Whether a padded batch has (batch, steps) in place of the rows.
+
+    Returns
+    -------
+    y : Tensor
+        The output, in the shape of `u`.
+    state : Tensor
+        The last state, (batch, channels, N). Pass it to the next call to go on with the sequences.
+
+    Notes
+    -----
+    Half precision, other devices and tracers are treated as in `linear_scan`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> u, delta, A = torch.randn(7, 4), torch.rand(7, 4), -torch.rand(4, 16)
+    >>> B, C = torch.randn(2, 7, 16)
+    >>> y, state = cyops.torch.selective_scan(u, [5, 2], delta, A, B, C)
+    >>> y.shape, state.shape
+    (torch.Size([7, 4]), torch.Size([2, 4, 16]))
+    """
     optional = {"D": D, "z": z, "delta_bias": delta_bias, "state": state}
     tensors = _given({"u": u, "delta": delta, "A": A, "B": B, "C": C}, optional)
     check_sequences("u", tuple(u.shape))
@@ -221,7 +310,7 @@ def selective_scan(
 
 
 def _in_groups(name: str, x: Tensor, u: Tensor, orders: int) -> Tensor:
-    """mamba_ssm's B or C as (groups, batch, steps, N)."""
+    """Checks mamba_ssm's B or C, and returns it as (groups, batch, steps, N)."""
     batch, channels, steps = u.shape
     if x.shape == (channels, orders):
         return x[:, None, None].expand(-1, batch, steps, -1)
@@ -249,10 +338,47 @@ def selective_scan_fn(
     delta_softplus: bool = False,
     return_last_state: bool = False,
 ) -> Any:
-    """In place of mamba_ssm's, where `u`, `delta`, `z` and the result are (batch, channels, steps).
+    """Replaces mamba_ssm's function of this name, which needs CUDA.
 
-    `B` and `C` are (batch, N, steps), (batch, groups, N, steps) or (channels, N). Each group is a
-    call of `selective_scan`, and in the last form each channel is a group.
+    It is `selective_scan` with mamba_ssm's arguments, in which the steps are the last axis.
+
+    Parameters
+    ----------
+    u, delta : Tensor
+        The input and the step sizes, (batch, channels, steps).
+    A : Tensor
+        The real rates of decay, (channels, N).
+    B, C : Tensor
+        Each is (batch, N, steps), (batch, groups, N, steps) or, if it is the same at every step,
+        (channels, N). The number of groups must divide the channels.
+    D, delta_bias : Tensor, optional
+        (channels,), as in `selective_scan`.
+    z : Tensor, optional
+        The gate, (batch, channels, steps).
+    delta_softplus : bool, default False
+        As in `selective_scan`.
+    return_last_state : bool, default False
+        Whether to return the last state too.
+
+    Returns
+    -------
+    y : Tensor
+        The output, with the shape and dtype of `u`.
+    state : Tensor
+        The last state, (batch, channels, N). It is returned only with `return_last_state`.
+
+    Notes
+    -----
+    Each group of `B` and `C` costs one call of `selective_scan`. In the form (channels, N) each
+    channel is a group, so that form is slow.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from cyops.torch import selective_scan_fn
+    >>> u, delta, A = torch.randn(2, 4, 9), torch.rand(2, 4, 9), -torch.rand(4, 16)
+    >>> selective_scan_fn(u, delta, A, torch.randn(2, 16, 9), torch.randn(2, 16, 9)).shape
+    torch.Size([2, 4, 9])
     """
     optional = {"D": D, "z": z, "delta_bias": delta_bias}
     tensors = _given({"u": u, "delta": delta, "A": A, "B": B, "C": C}, optional)

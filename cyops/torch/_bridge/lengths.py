@@ -40,7 +40,7 @@ def _is_plain_list(lod: Any) -> bool:
 
 
 def sequence_count(name: str, x: Tensor, lod: Any, batch_first: bool) -> int:
-    """Of a ragged or padded x."""
+    """The number of sequences in a ragged or padded x."""
     if x.ndim == 3:
         return x.shape[0 if batch_first else 1]
     if lod is None:
@@ -53,7 +53,7 @@ def sequence_count(name: str, x: Tensor, lod: Any, batch_first: bool) -> int:
 
 
 def ragged_lengths(lod: Any, rows: int, name: str = "lod") -> Tensor:
-    """Checked, with the kernels' messages where the numbers can be read."""
+    """A ragged batch's checked lengths. Errors have the kernels' messages if `lod` can be read."""
     if lod is None:
         return torch.ones(rows, dtype=torch.int64, device="cpu").sum(0, keepdim=True)
     if are_readable([lod]):
@@ -63,7 +63,7 @@ def ragged_lengths(lod: Any, rows: int, name: str = "lod") -> Tensor:
 
 
 def padded_lengths(lod: Any, x: Tensor, batch_first: bool, name: str = "lod") -> Any:
-    """Likewise, for a padded x. None stays None."""
+    """A padded x's lengths, checked as in `ragged_lengths`, or None if `lod` is None."""
     if lod is None:
         return None
     if are_readable([lod]):
@@ -81,7 +81,7 @@ def step_mask(lengths: Tensor | None, x: Tensor) -> Tensor:
 
 
 def sequence_of_rows(ends: Tensor, rows: int) -> Tensor:
-    """For each row of a ragged batch, given where its sequences end."""
+    """The index of the sequence that each row of a ragged batch is in, given where they end."""
     return ends.new_zeros(rows + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
 
 

@@ -23,7 +23,7 @@ _form = attrgetter("shape", "dtype")
 
 
 class Call(NamedTuple):
-    """`indices` and `options` are named tuples of the operator's own."""
+    """The arguments of an operator. It has its own named tuples for `indices` and `options`."""
 
     inputs: Sequence[Tensor]  # differentiable, and of one dtype
     indices: Any  # lengths and labels, unchecked; the kernels get copies, not tensors
@@ -31,7 +31,10 @@ class Call(NamedTuple):
 
 
 class EagerOperator(ABC):
-    """Outputs are the results and then a tape, which is one array."""
+    """A computation that runs on the kernels, or on standard operators, and has gradients.
+
+    Its *outputs* are its results and then a tape, which is one array for the backward pass.
+    """
 
     has_second_derivative = True
 
@@ -47,7 +50,10 @@ class EagerOperator(ABC):
     def backward(
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Any]:
-        """An array for each `needed` input. Of several `upstream`, some may be None."""
+        """The gradients, with an array for each `needed` input.
+
+        `upstream` has the gradients of the results. If there are several, some may be None.
+        """
 
     @abstractmethod
     def standard(self, call: Call) -> Sequence[Tensor]:
@@ -78,7 +84,7 @@ class EagerOperator(ABC):
     def gradients(
         self, call: Call, tape: Tensor, upstream: Sequence[Any], needed: Sequence[bool]
     ) -> list[Any]:
-        """Those that are `needed`, from the kernels; None for an input that no result uses."""
+        """The `needed` gradients, from the kernels. An input that no result uses gets None."""
         adopt_thread_limit()
         start, arrays = perf_counter(), self.backward(call, tape, upstream, needed)
         if open_reports:
@@ -88,7 +94,7 @@ class EagerOperator(ABC):
     def standard_gradients(
         self, call: Call, sources: Sequence[Tensor], upstream: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Tensor]:
-        """The same from standard operators, for a backward pass that is traced or transformed.
+        """The `needed` gradients from standard operators, for a traced or transformed pass.
 
         The inputs of `call` give the numbers, and `sources` their places in the graph.
         """
@@ -127,7 +133,7 @@ class EagerOperator(ABC):
 
 
 class Operator(EagerOperator):
-    """One that also has a place in compiled graphs, and chooses its own route."""
+    """An operator that also has a place in compiled graphs, and chooses its own route."""
 
     def __init__(self, name: str, indices: Any, options: Any) -> None:
         """`indices` and `options` are the classes of those parts of its calls."""
@@ -155,7 +161,7 @@ class Operator(EagerOperator):
 
     @abstractmethod
     def shapes(self, call: Call) -> list[Sequence[Any]]:
-        """Those of the results, and then that of the tape."""
+        """The shapes of the results, and then the shape of the tape."""
 
     @staticmethod
     def takes(first: Any, others: Iterable[Any]) -> bool:
@@ -224,7 +230,7 @@ def _spread(gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor 
 
 
 class _Node(torch.autograd.Function):
-    """Of an eager call. It holds no memory but its saved tensors, which autograd manages."""
+    """An eager call's node in autograd's graph. It holds no memory but its saved tensors."""
 
     @staticmethod
     def forward(ctx: Any, job: tuple[EagerOperator, Call], *sources: Tensor) -> Any:

@@ -22,7 +22,7 @@ DEVICE_KEYS = ("AutogradCUDA", "AutogradMPS", "AutogradXPU")
 
 
 class Override(NamedTuple):
-    """Both functions take the operator's arguments."""
+    """Our kernel for one of ATen's operators. Both functions take the operator's arguments."""
 
     operator: Any
     serve: Callable[..., Any]  # gives the results, or as a string the reason why it will not
@@ -64,9 +64,11 @@ _HOLD_SECONDS = 60
 
 
 def _remove(overrides: tuple[Override, ...], keys: tuple[str, ...]) -> None:
-    """PyTorch frees a kernel at once, though another thread may be in it, waiting for the GIL.
+    """Unregisters our kernels, if that is safe.
 
-    So we hold it for a while. Before PyTorch 2.9 we cannot, and it stays, to pass calls on.
+    PyTorch frees a kernel at once, though another thread may be in it, waiting for the GIL. So we
+    hold a reference for a while. Before PyTorch 2.9 we cannot, so if there are other threads the
+    kernel stays registered, and only passes calls on.
     """
     now = monotonic()
     _held[:] = [(since, kernel) for since, kernel in _held if now - since < _HOLD_SECONDS]

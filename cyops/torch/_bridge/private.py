@@ -24,7 +24,7 @@ _frames = torch._C._dynamo.eval_frame
 
 
 def never_compile_alone(function: Function, *, nor_its_calls: bool = False) -> Function:
-    """Dynamo may inline it, but does not take it up as a frame of its own."""
+    """Marks a function that Dynamo may inline, but must not compile as a frame of its own."""
     actions = _frames._FrameAction
     below = actions.SKIP if nor_its_calls else actions.DEFAULT
     strategy = _frames._FrameExecStrategy(actions.SKIP, below)
@@ -33,13 +33,13 @@ def never_compile_alone(function: Function, *, nor_its_calls: bool = False) -> F
 
 
 def outside_graphs(function: Function) -> Function:
-    """Dynamo breaks its graph at a call of it, and leaves alone all that it calls."""
+    """Marks a function at which Dynamo breaks its graph. Dynamo also skips all that it calls."""
     vars(function)["_torchdynamo_disable"] = True
     return never_compile_alone(function, nor_its_calls=True)
 
 
 def constant_in_graphs(function: Function) -> Function:
-    """Dynamo calls it while it traces, and sets no guard on the result."""
+    """Marks a function that Dynamo calls while it traces, with no guard on the result."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
@@ -49,7 +49,7 @@ def _dispatch_keys() -> int:
 
 
 def in_no_mode(function: Callable[[], Any]) -> Any:
-    """Calls it on a new thread, which is in none of PyTorch's modes even if this import is."""
+    """Calls a function on a new thread, which is in none of PyTorch's modes even if this one is."""
     results = []
     (thread := Thread(target=lambda: results.append(function()))).start()
     thread.join()
@@ -66,7 +66,11 @@ def _dynamo_exports() -> bool:
 
 
 def is_exporting() -> bool:
-    """PyTorch 2.7's Dynamo reads the public test as true in any graph, and sets its flag late."""
+    """Whether an export is tracing this call.
+
+    The public test is not enough: PyTorch 2.7's Dynamo reads it as true in any graph, and sets its
+    flag late.
+    """
     if torch.compiler.is_dynamo_compiling():
         return _dynamo_exports()
     return torch.compiler.is_exporting()
@@ -93,7 +97,7 @@ def run_composite(operator: Any, arguments: tuple[Any, ...]) -> Any:
 
 
 def forget_dispatch(operator: Any) -> None:
-    """The Python dispatcher remembers which of an operator's kernels it chose."""
+    """Makes the Python dispatcher forget which of an operator's kernels it chose."""
     operator._dispatch_cache.clear()
 
 
@@ -148,9 +152,10 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def marks_of(tensors: Collection[Any], kind: type[Tensor]) -> tuple[list[Any], bool]:
-    """What changes when a tensor of this kind is replaced or written to, for each of them.
+    """Returns a mark for each tensor, and whether any of them wants a gradient now.
 
-    With that comes whether one of them wants a gradient now.
+    A mark changes when its tensor is replaced or written to. It is None for a tensor that is not of
+    this `kind`.
     """
     with without_subclasses():
         marks = [(id(x), x._version) if isinstance(x, kind) else None for x in tensors]
@@ -163,7 +168,10 @@ def base_of(view: Tensor) -> Tensor | None:
 
 
 def count_writes(parameter: torch.nn.Parameter) -> None:
-    """A tensor that was made in inference mode has no version counter, so it gets a new body."""
+    """Makes sure that PyTorch counts the writes to a parameter.
+
+    A tensor that was made in inference mode has no version counter, so it gets a new body.
+    """
     if parameter.is_inference():
         with torch.inference_mode(False):
             body = parameter.detach().clone().requires_grad_(parameter.requires_grad)

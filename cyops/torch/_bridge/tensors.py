@@ -38,7 +38,7 @@ def is_dense(value: Any, dtypes: Container[torch.dtype]) -> bool:
 
 
 def suits_kernels(value: Any) -> bool:
-    """Whether `checked` takes it."""
+    """Whether it is a dense CPU tensor of float32 or float64, or of half under autocast."""
     return is_dense(value, DTYPES) or (
         is_dense(value, _HALF_DTYPES) and torch.is_autocast_enabled("cpu")
     )
@@ -51,7 +51,7 @@ def _check_dense(name: str, x: Tensor) -> None:
 
 
 def checked(name: str, value: Any) -> Tensor:
-    """For torch.nn's modules: a CPU tensor of float32 or float64, or of half under autocast."""
+    """Returns a tensor that `suits_kernels`, with half as float32. Anything else is an error."""
     if is_dense(value, DTYPES):
         return value
     if suits_kernels(value):
@@ -108,7 +108,7 @@ def copies(numbers: Any) -> Any:
 
 @constant_in_graphs
 def constant_lengths(lod: LoD) -> tuple[int, ...]:
-    """Dynamo sets no guard on the result, so it suits export and not `torch.compile`."""
+    """The lengths as constants of a graph. They have no guard, so they suit only an export."""
     return tuple(lod.lengths.tolist())
 
 

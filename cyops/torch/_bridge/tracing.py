@@ -76,7 +76,7 @@ def graph_takes_any_length() -> bool:
 
 
 def run_standard(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a function of standard operators, and answers for their refusals under a tracer."""
+    """Calls a function of standard operators. If a tracer makes it fail, the error says why."""
     if is_compiling() or not needs_standard_operators(arguments):
         return function(*arguments)
     try:
@@ -89,15 +89,36 @@ def run_standard(name: str, function: Callable[..., Any], *arguments: Any) -> An
 
 
 def by_compiler(in_graph: Callable[..., Any], eagerly: Callable[..., Any]) -> Callable[..., Any]:
-    """A recurrent module's `forward`, from its two ways. Each takes module, input, hx and lengths.
+    """Makes a recurrent module's `forward`, which calls `in_graph` under Dynamo, or else `eagerly`.
 
-    Dynamo gives up on a frame that holds such a module unless `allow_rnn` is set, so the choice
-    must be made in that very frame.
+    Both take the module, input, hx and lengths. Dynamo gives up on a frame that holds such a module
+    unless `allow_rnn` is set, so the choice must be made in that very frame.
     """
     outside_graphs(eagerly)
 
     def forward(self: Any, input: Any, hx: Any = None, *_: Any, lengths: Any = None) -> Any:
-        """`lengths` goes with padded input, as if that were packed and the result padded again."""
+        """Runs the module over a batch of sequences, as `torch.nn` does.
+
+        Parameters
+        ----------
+        input : Tensor or PackedSequence
+            A padded tensor is (steps, batch, input_size), or (batch, steps, input_size) with
+            `batch_first`. A single sequence is (steps, input_size).
+        hx : Tensor or pair of Tensors, optional
+            The initial state, (layers * directions, batch, size), or for an LSTM the pair (h, c).
+            It is zeros by default.
+        lengths : list of int or Tensor, optional
+            The length of each sequence of a padded input, whose padding must lie behind it. The
+            results are those of packing, running and padding again, and no padding is computed.
+            A sequence of length 0 keeps its initial state.
+
+        Returns
+        -------
+        output : Tensor or PackedSequence
+            The last layer's output at each step, in the form of `input`.
+        state : Tensor or pair of Tensors
+            The final state, in the form of `hx`.
+        """
         lengths = given_lengths(_, lengths, "input and hx")
         if is_compiling():
             return in_graph(self, input, hx, lengths)
@@ -107,8 +128,12 @@ def by_compiler(in_graph: Callable[..., Any], eagerly: Callable[..., Any]) -> Ca
 
 
 def given_lengths(extra: Any, lengths: Any, positional: str) -> Any:
-    """The tracing exporter of `torch.onnx` passes even a keyword-only argument by position."""
-    if type(extra) is not tuple:  # but a proxy: this is torch.fx's root, which torch.nn refuses
+    """The `lengths` of a call of `forward`, whose surplus positional arguments are `extra`.
+
+    Those are an error, except that the tracing exporter of `torch.onnx` passes even a keyword-only
+    argument by position.
+    """
+    if type(extra) is not tuple:  # a proxy, if the module is torch.fx's root; torch.nn refuses it
         return None
     if not extra:
         return lengths
@@ -123,7 +148,7 @@ def refuse_export(message: str) -> None:
 
 
 def refuse_recording(message: str, values: Iterable[Any]) -> None:
-    """For a result that is no tensor, which a graph would hold as a constant for every input."""
+    """Raises if a graph is being recorded. It would keep a result that is no tensor constant."""
     if (is_followed() and _is_recorded()) or _fx_tracer(values) is not None:
         raise RuntimeError(message)
 
@@ -158,7 +183,7 @@ def _refuse_scripting(advice: str = "use torch.jit.trace or torch.export") -> No
 
 
 def leaf_function(function: Function) -> Function:
-    """A public function as one node to `torch.fx`, and with advice for `torch.jit.script`."""
+    """Makes a public function one node to `torch.fx`, and refuses scripting with advice."""
 
     @wraps(function)
     def leaf(*args: Any, **kwargs: Any) -> Any:
@@ -173,7 +198,7 @@ def leaf_function(function: Function) -> Function:
 
 
 class Leaf(torch.nn.Module):
-    """One node to `torch.fx`, which would grant that only to modules of `torch.nn`."""
+    """A module that is one node to `torch.fx`, which by itself treats only `torch.nn`'s so."""
 
     @never_compile_alone  # or Dynamo fails at `super()` on a recurrent module, in PyTorch 2.16
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

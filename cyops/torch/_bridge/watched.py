@@ -32,7 +32,10 @@ def _follow_up(function: Any, given: list[Any], result: Any) -> None:
 
 
 class Watched(Tensor):
-    """Its views are watched too. Copies and pickles are of the class that it had before."""
+    """A tensor whose writes are all counted, as are those of its views.
+
+    Its copies and pickles are of the class that it had before.
+    """
 
     unwatched_class: type = Tensor
 

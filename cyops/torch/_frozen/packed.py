@@ -49,7 +49,11 @@ def _spec_of(module: Any) -> Any:
 
 
 def quantized_layer(module: Any, path: str, formats: dict[str, Any]) -> Any:
-    """Of the weights as they are now. `formats` has its `weight_dtype` and `input_dtype`."""
+    """A layer of cyops with the module's weights as they are now.
+
+    `formats` has the layer's `weight_dtype` and `input_dtype`, and `path` names the module in
+    errors.
+    """
     weights = flat_weights(module)
     for name, weight in weights.items():
         if not isinstance(weight, Parameter):
@@ -77,7 +81,10 @@ def _watching(module: Any, layer: Any, weights: dict[str, Any]) -> Packed:
 
 
 def freeze(module: Any, layer: Any, tied: Collection[str]) -> None:
-    """All but the change of class. `tied` names the weights that other modules use as floats."""
+    """Gives a module its packed layer, and watches its weights. The caller changes its class.
+
+    `tied` names the weights that other modules use as floats.
+    """
     packed = _watching(module, layer, flat_weights(module))
     vars(module).update(_cyops_packed=packed, _cyops_tied=[*tied])
 
@@ -96,7 +103,7 @@ def refusal(what: str) -> RuntimeError:
 
 
 def current(module: "Frozen") -> tuple[Packed, bool]:
-    """Its layer, packed anew if a weight has changed, and whether the weights want gradients."""
+    """The module's layer, packed anew if a weight changed, and whether weights want gradients."""
     packed, weights = module._cyops_packed, flat_weights(module)
     marks, want_gradients = marks_of(weights.values(), Watched)
     if marks == packed.marks:
@@ -114,7 +121,10 @@ def current(module: "Frozen") -> tuple[Packed, bool]:
 
 
 class _DeadEnd(torch.autograd.Function):
-    """Without a node, the module and all before it would silently get no gradient."""
+    """A node of autograd's graph whose backward pass raises an error.
+
+    Without it, the module and all that comes before it would silently get no gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, run: Callable[[], Sequence[Tensor]], *sources: Tensor) -> Any:
@@ -136,7 +146,7 @@ def run_without_gradients(
 
 
 def refuse_graph(*_: Any) -> NoReturn:
-    """`torch.compile` then breaks its graph here, if it may."""
+    """Raises an error, at which `torch.compile` breaks its graph if it may."""
     raise refusal("cannot be part of a graph")
 
 
@@ -163,7 +173,10 @@ _stand_ins: WeakValueDictionary[int, _StandIn] = WeakValueDictionary()
 
 
 class Frozen(Leaf):
-    """In front of a module's class. It adds the pickling; a subclass adds `forward`."""
+    """The base that goes in front of a frozen module's class, and adds copying and pickling.
+
+    Its subclasses add `forward`.
+    """
 
     _cyops_packed: Packed
     _cyops_tied: list[str]

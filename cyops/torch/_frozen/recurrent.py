@@ -21,7 +21,7 @@ from .packed import NOT_PLAIN, Frozen, Packed, current, refusal, refuse_graph, r
 
 
 def _run(packed: Packed, call: Call) -> Sequence[Tensor]:
-    """The call has no weights."""
+    """Runs the packed layer. The call's inputs are only x and the state, with no weights."""
     inputs = [part.float() for part in call.inputs]
     x, batch = x_and_batch(call._replace(inputs=inputs))
     state = batch.state(inputs[1:], x.dtype)

@@ -13,7 +13,7 @@ _NOT_FINITE = "scores that are not finite"
 
 
 def _obstacle(module: Any, emissions: Any, tags: Any, mask: Any) -> str | None:
-    """It raises the library's own errors."""
+    """Why the library must run this call, or None. Bad arguments raise the library's own errors."""
     if reason := obstacle(module.transitions, (emissions, tags, mask, *module.parameters())):
         return reason
     if is_compiling():

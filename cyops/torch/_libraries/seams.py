@@ -23,8 +23,8 @@ class Seam(NamedTuple):
     # Each takes the arguments of the method of its name. It gives the results, or as a string the
     # reason why the library must compute them.
     methods: dict[str, Callable[..., Any]]
-    helpers: tuple[str, ...]  # the class's methods that its own call, and ours do not
-    functions: tuple[str, ...]  # likewise, the library's functions
+    helpers: tuple[str, ...]  # the class's methods that the replaced ones call, and ours do not
+    functions: tuple[str, ...]  # the library's functions that its methods call, and ours do not
     checksum: int  # of the source of the class and those functions
     version: str  # of the library, which has that source
     label: str  # for a profile, to be formatted with the module
@@ -68,7 +68,7 @@ SEAMS = [
 
 
 def loaded_classes() -> dict[type, Seam]:
-    """Those of the libraries that the program has imported."""
+    """The classes that cyops replaces, with their seams, in the libraries that are imported."""
     classes = [getattr(sys.modules.get(seam.library), seam.name, None) for seam in SEAMS]
     return {kind: seam for kind, seam in zip(classes, SEAMS, strict=True) if kind is not None}
 
@@ -91,7 +91,7 @@ def unknown_version(kind: type) -> str | None:
 
 
 def replaced_helper(seam: Seam, module: Any) -> str | None:
-    """Likewise, if a subclass or the program has its own version of code that ours leaves out."""
+    """The reason to leave a module alone, if the program overrides code that ours leaves out."""
     owners = [(module, seam.helpers), (sys.modules[seam.library], seam.functions)]
     for owner, names in owners:
         for name in names:
@@ -105,7 +105,7 @@ def _served(seam: Seam, name: str, module: Any, arguments: Any, keywords: Any) -
 
 
 class Converted(Leaf):
-    """In front of a library's class, in the class that `convert` gives its modules."""
+    """The base that `convert` puts in front of another library's class."""
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), "cyops=float"]))
@@ -166,7 +166,7 @@ def serving(library: str) -> Iterator[None]:
 
 
 def warning(library: str) -> Any:
-    """The hook for `cyops.enable` alone."""
+    """The hook by which `cyops.enable` warns of a library whose source it does not know."""
     for kind, seam in loaded_classes().items():
         if seam.library == library and (reason := unknown_version(kind)):
             warn(f"cyops.enable leaves {seam.name} to PyTorch, as {reason}")

@@ -78,7 +78,7 @@ def mamba(
 def mamba2(
     mixer: Any, hidden_states: Any, cache: Any = None, attention_mask: Any = None, **keywords: Any
 ) -> Any:
-    """Its scan is Mamba's, with one decay and one step size for all the channels of a head."""
+    """Mamba2's `forward`. Its scan is Mamba's, with one decay and one step size for each head."""
     if reason := _obstacle(mixer, hidden_states, cache, attention_mask, keywords):
         return reason
     channels, groups, orders = mixer.intermediate_size, mixer.n_groups, mixer.ssm_state_size

@@ -1,1 +1,1 @@
-"""LSTM, GRU and RNN: the modules, their operator, and frozen modules."""
+"""LSTM, GRU and RNN: the modules, their operator, and the overrides of ATen's operators."""

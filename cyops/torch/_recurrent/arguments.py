@@ -16,13 +16,13 @@ _NO_INDICES = Indices()
 
 
 def may_round(module: torch.nn.RNNBase) -> bool:
-    """As `convert` has set it, or else as `cyops.enable` has."""
+    """Whether the module may round its products, as set by `convert` or else by `cyops.enable`."""
     own = getattr(module, "_cyops_may_round", None)  # `quantize` asks of torch.nn's too
     return setting.may_round if own is None else own
 
 
 def options_of(module: torch.nn.RNNBase, hx: Any) -> tuple[Any, ...]:
-    """The fields of `Options`."""
+    """The fields of `Options` for a call of the module, as a plain tuple."""
     return (
         module.mode, int(module.input_size), int(module.hidden_size), int(module.proj_size),
         bool(module.bias), bool(module.bidirectional), bool(module.batch_first), hx is not None,
@@ -31,7 +31,7 @@ def options_of(module: torch.nn.RNNBase, hx: Any) -> tuple[Any, ...]:
 
 
 def dropout_of(module: torch.nn.RNNBase) -> float:
-    """The rate between its layers now."""
+    """The rate of dropout between the module's layers, which is 0 outside training."""
     return module.dropout if module.training and module.num_layers > 1 else 0
 
 
@@ -57,7 +57,7 @@ def state_parts(mode: str, hx: Any) -> list[Any]:
 
 
 def checked_data(mode: str, sequences: Any, hx: Any, dtype: torch.dtype) -> list[Tensor]:
-    """x and the parts of the state."""
+    """Checks x and the parts of the initial state, and returns them as one list."""
     x = sequences.data if isinstance(sequences, PackedSequence) else sequences
     x, names = checked_input(x, dtype), ["hx[0]", "hx[1]"] if mode == "LSTM" else ["hx"]
     return [x, *map(checked, names, state_parts(mode, hx))]

@@ -42,7 +42,10 @@ class _AutocastForm(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _autocast_dtypes(form: _AutocastForm) -> list[torch.dtype]:
-    """Those of PyTorch's results differ between versions and CPUs, so a tiny call shows them."""
+    """The dtypes of PyTorch's own results under autocast.
+
+    They differ between versions and CPUs, so a tiny call finds them out.
+    """
     weight_dtype, x_dtype, *state_dtypes = form.dtypes
     zeros, rows = partial(torch.zeros, device="cpu"), 2 * _GATES[form.mode]
     outputs = 1 if form.is_projected else 2
@@ -74,7 +77,7 @@ def _as_under_autocast(
 
 
 def _fields(mode: str, weights: list[Tensor], rest: Sequence[Any], batch_first: bool) -> Any:
-    """Those of `Options`. `rest` has the operator's arguments after the weights."""
+    """The fields of `Options` for a call of ATen's. `rest` has its arguments after the weights."""
     bias, layers, _, _, both_ways = rest[:5]
     may_round = setting.may_round or torch.is_autocast_enabled("cpu")
     return mode, *_sizes(mode, weights), bias, both_ways, batch_first, True, may_round, layers
@@ -108,7 +111,11 @@ def _serve(
 
 
 def _serve_padded(mode: str, x: Tensor, hx: Any, weights: list[Tensor], *rest: Any) -> Any:
-    """PyTorch's y lies time first in memory, on which `view` and the masks of dropout depend."""
+    """The results for a padded x, or the reason why PyTorch must compute them.
+
+    y lies time first in memory, as PyTorch's does, because `view` and the masks of dropout depend
+    on that.
+    """
     _, _, dropout, training, _, batch_first = rest
     shape = x.shape
     if setting.is_on and len(shape) == 3 and 0 not in shape and not (dropout and training):
@@ -147,7 +154,7 @@ def _overrides(mode: str) -> list[Override]:
 
 
 def _cell(mode: str) -> Override:
-    """It only counts the calls."""
+    """An override that leaves a cell's calls to PyTorch, and only counts them for a profile."""
     return Override(
         getattr(torch.ops.aten, f"{mode.lower()}_cell").default,
         lambda x, *_: obstacle(x, ()) or "a cell; cyops.torch.scan can run its whole loop",

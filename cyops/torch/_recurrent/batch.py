@@ -20,7 +20,7 @@ from .._bridge.tensors import borrow, copy
 
 
 class Options(NamedTuple):
-    """Of a call whose inputs are x, the parts of the state if it has one, and the weights."""
+    """The options of a call. Its inputs are x, the parts of the state if any, and the weights."""
 
     mode: str  # this and the next six are the module's
     input_size: int
@@ -31,9 +31,9 @@ class Options(NamedTuple):
     batch_first: bool
     has_state: bool
     may_round: bool
-    layers: int  # that the call runs
+    layers: int  # how many layers the call runs
     first_layer: int = 0
-    later_layers: int = 0  # of the module, which other calls run
+    later_layers: int = 0  # how many of the module's layers come after those
 
 
 @lru_cache(maxsize=256)
@@ -45,8 +45,10 @@ def label(mode: str, inputs: int, units: int, projected: int, layers: int, both_
 
 
 class Indices(NamedTuple):
-    """A padded x may have `lengths`, and a packed one has the others. Any other 2-D x is one
-    sequence.
+    """Where the sequences lie in x.
+
+    A padded x may have `lengths`, and a packed x has the other two fields. A 2-D x that is not
+    packed is one sequence.
     """
 
     lengths: Any = None
@@ -55,7 +57,7 @@ class Indices(NamedTuple):
 
 
 class Model:
-    """What follows from the options alone."""
+    """The formulas, shapes of weights and sizes that follow from a call's options alone."""
 
     def __init__(self, options: Options) -> None:
         kind, _, nonlinearity = options.mode.partition("_")
@@ -87,8 +89,8 @@ class Model:
 model_of = lru_cache(maxsize=256)(Model)
 
 
-class Batch:
-    """What follows from the shape of x, the fields of the options, and the indices."""
+class CallShapes:
+    """A call's layout and shapes, from the shape of x, the options' fields and the indices."""
 
     def __init__(
         self, shape: tuple[int, ...], fields: tuple[Any, ...], indices: Indices | None = None
@@ -127,24 +129,27 @@ class Batch:
         return state
 
 
-full_batches = ShapeCache(Batch)  # those without indices
+full_batches = ShapeCache(CallShapes)  # for the calls that have no indices
 
 
-def x_and_batch(call: Call) -> tuple[Any, Batch]:
+def x_and_batch(call: Call) -> tuple[Any, CallShapes]:
     x, indices = borrow(call.inputs[0]), call.indices
     if indices.lengths is None and indices.batch_sizes is None:
         return x, full_batches[x.shape, call.options]
-    return x, Batch(x.shape, call.options, indices)
+    return x, CallShapes(x.shape, call.options, indices)
 
 
 def h_and_c(state: list[Array]) -> tuple[Array, Array | None]:
-    """As the stack takes them, with an axis for the batch."""
+    """Views of h and c with an axis for the batch, as the stack takes them. c may be None."""
     parts = state if state[0].ndim == 3 else [part[:, None] for part in state]
     return parts[0], parts[1] if len(parts) == 2 else None
 
 
 def _packed_layout(rows: int, batch_sizes: Array, unsorted_indices: Array | None) -> Layout:
-    """In the caller's order, so states need no sorting. Checked, as anyone can build one."""
+    """The layout of a `PackedSequence`, whose fields are checked, as anyone can build one.
+
+    The sequences keep the caller's order, so states need no sorting.
+    """
     measured = plain_lengths(batch_sizes)
     if measured is None:
         measured = plain_lengths(whole_numbers("input.batch_sizes", batch_sizes))

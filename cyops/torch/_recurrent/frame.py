@@ -22,9 +22,10 @@ from .batch import full_batches, h_and_c
 def run_frame(
     options: tuple[Any, ...], x: Any, given: Any, weights: list[Any], stack: Stack | None = None
 ) -> list[Tensor] | None:
-    """y and the parts of the final state, from the `given` parts of the first, or None.
+    """Returns y and the parts of the final state, or None if the call needs the general way.
 
-    A frozen module passes its stack in place of weights, and reports the call itself.
+    `given` has the parts of the initial state. A frozen module passes its stack in place of
+    weights, and reports the call itself.
     """
     if not is_plain_inference([x, *given, *weights]):
         return None
@@ -60,7 +61,7 @@ def run_frame(
 def run_module_frame(
     options: tuple[Any, ...], x: Any, hx: Any, weights: list[Any], stack: Stack | None = None
 ) -> Any:
-    """The same with a module's arguments and results."""
+    """`run_frame` with the state and the results in the form that a module has them."""
     given = () if hx is None else hx if type(hx) is tuple and len(hx) == 2 else (hx,)
     results = run_frame(options, x, given, weights, stack)
     return results and (results[0], results[1] if len(results) == 2 else (results[1], results[2]))

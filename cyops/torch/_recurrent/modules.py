@@ -35,7 +35,7 @@ _Runner = Callable[[Call], Sequence[Tensor]]
 
 
 def _run_with_dropout(run: _Runner, call: Call, first_weight: int, rate: float) -> list[Tensor]:
-    """A node for each layer, with PyTorch's own dropout between them."""
+    """Runs each layer as a call of its own, with PyTorch's dropout between them."""
     x, *state = call.inputs[:first_weight]
     options, weights = call.options, call.inputs[first_weight:]
     directions, count = 2 if options.bidirectional else 1, len(weights) // options.layers
@@ -70,8 +70,10 @@ def _run_layers(run: _Runner, call: Call, first_weight: int, dropout: float) -> 
 def run_on_kernels(
     data: list[Tensor], weights: list[Tensor], indices: Indices, options: Options, dropout: float
 ) -> Sequence[Tensor]:
-    """y and the parts of the final state. `data` has x and the parts of the first, checked."""
-    if is_training(data + weights):  # torch.nn keeps none of what is copied here, which may change
+    """Returns y and the parts of the final state. `data` has x and the initial state, checked."""
+    if is_training(data + weights):
+        # torch.nn does not save the tensors that are copied here, so a program may change them
+        # before the backward pass.
         x, *state = data
         if not all([w.requires_grad for w in weights]):
             data = [part.clone() for part in data]
@@ -81,18 +83,21 @@ def run_on_kernels(
 
 
 def overridden_helpers(kind: type) -> list[str]:
-    """Those of a subclass, which only torch.nn's own `forward` would run."""
+    """The names of the helpers that a subclass overrides. Only torch.nn's `forward` calls them."""
     added = [base for base in kind.__mro__ if base.__module__ != torch.nn.RNNBase.__module__]
     return [name for name in _HELPERS if any(name in vars(base) for base in added)]
 
 
 def needs_own_forward(module: "OnKernels") -> bool:
-    """Of the helpers, `permute_hidden` can change results, so it counts on an instance too."""
+    """Whether the module overrides a helper, so that torch.nn's `forward` must run.
+
+    `permute_hidden` can change the results, so it also counts if it is set on the instance.
+    """
     return module._cyops_overrides_helpers or "permute_hidden" in module.__dict__
 
 
 def _hand_over(module: Any, sequences: Any, hx: Any, lengths: Any, weights: Any) -> Any:
-    """To PyTorch's own operators."""
+    """Runs a module's call on PyTorch's own operators."""
     own_forward = super(OnKernels, module).forward
     if lengths is None:
         return own_forward(sequences, hx)
@@ -116,7 +121,7 @@ def _computed(module: Any, weights: dict[str, Any]) -> list[Any]:
 
 
 def _forward(module: Any, sequences: Any, hx: Any, lengths: Any, named: Any, options: Any) -> Any:
-    """The general way, given the module's `flat_weights` and `options_of`."""
+    """Runs any call of a module. `named` is its `flat_weights`, and `options` its `options_of`."""
     arguments, weights = (sequences, hx, lengths), [*named.values()]
     is_served = not needs_own_forward(module)
     if is_served and any([w is None for w in weights]):
@@ -145,7 +150,11 @@ def _forward_eagerly(module: Any, sequences: Any, hx: Any, lengths: Any) -> tupl
 
 
 class OnKernels(Leaf, torch.nn.RNNBase):
-    """A library's subclass may stand in front, so helpers are functions or have our prefix."""
+    """The base of our LSTM, GRU and RNN.
+
+    A library's subclass may stand in front of it. To keep their names apart, our helpers are
+    functions or have our prefix.
+    """
 
     _cyops_overrides_helpers = False
     _cyops_may_round = None  # on the class, as torch.compile does not guard a missing attribute
@@ -168,12 +177,95 @@ class OnKernels(Leaf, torch.nn.RNNBase):
 
 
 class LSTM(OnKernels, torch.nn.LSTM):
-    """`torch.nn.LSTM`, faster on the CPU: the same constructor, parameters, inputs and results."""
+    """A `torch.nn.LSTM` that runs and trains on cyops.
+
+    It is a subclass with the same constructor, parameters, `state_dict`, inputs and results. Its
+    `forward` also takes the `lengths` of padded sequences. It handles packed, padded and unbatched
+    input, dropout, projection, parametrisations, checkpointing and pickling. It reads its weights
+    anew in every call, and leaves your tensors as they were.
+
+    Parameters
+    ----------
+    input_size, hidden_size : int
+        The number of features of the input, and of the state.
+    num_layers, bias, batch_first, dropout, bidirectional, proj_size, device, dtype : optional
+        As in `torch.nn.LSTM`.
+
+    Notes
+    -----
+    These notes hold for `GRU` and `RNN` too.
+
+    **Autocast.** Under CPU autocast, a large call rounds the factors of its products to 16 bits,
+    and all else runs in float32. Half precision is widened, and the results are float32. float64
+    input to a float32 module is narrowed, with a warning.
+
+    **Tracers and transforms.** These get PyTorch's own operators, so what those lack is a
+    `RuntimeError`: `vmap`, FX's `symbolic_trace` with the module as its root, and forward-mode
+    differentiation of a float32 LSTM on oneDNN. If `lengths` is a tensor, it stays an input of the
+    graph, which then computes the padding too. A `TorchFunctionMode`, such as
+    `with torch.device(...)`, does not stop the kernels, so it sees no call of `torch.lstm`.
+
+    PyTorch 2.7 traces less. Its `torch.export` needs `strict=False`, and the module must not be
+    the root. A `PackedSequence` or dropout breaks its compiled graphs.
+
+    **Memory.** These rules also hold for the other modules and functions that run the kernels.
+
+    - If you set a parameter's `.data` during a call, or between the forward and the backward pass,
+      both passes use the numbers that the call began with. Under `torch.compile`, the backward pass
+      uses the new numbers.
+    - Another thread must not resize a tensor during a call, as with PyTorch's own operators.
+    - NumPy owns the memory of results and gradients, so growing one with `resize_` raises
+      `RuntimeError`. Clone it first.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> y, (h, c) = cyops.torch.LSTM(8, 16)(torch.randn(9, 3, 8), lengths=[5, 9, 2])
+    >>> y.shape, h.shape
+    (torch.Size([9, 3, 16]), torch.Size([1, 3, 16]))
+    """
 
 
 class GRU(OnKernels, torch.nn.GRU):
-    """`torch.nn.GRU`, faster on the CPU: the same constructor, parameters, inputs and results."""
+    """A `torch.nn.GRU` that runs and trains on cyops.
+
+    All that `cyops.torch.LSTM` says holds for it too.
+
+    Parameters
+    ----------
+    input_size, hidden_size : int
+        The number of features of the input, and of the state.
+    num_layers, bias, batch_first, dropout, bidirectional, device, dtype : optional
+        As in `torch.nn.GRU`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> y, h = cyops.torch.GRU(8, 16, bidirectional=True)(torch.randn(9, 3, 8))
+    >>> y.shape, h.shape
+    (torch.Size([9, 3, 32]), torch.Size([2, 3, 16]))
+    """
 
 
 class RNN(OnKernels, torch.nn.RNN):
-    """`torch.nn.RNN`, faster on the CPU: the same constructor, parameters, inputs and results."""
+    """A `torch.nn.RNN` that runs and trains on cyops.
+
+    All that `cyops.torch.LSTM` says holds for it too.
+
+    Parameters
+    ----------
+    input_size, hidden_size : int
+        The number of features of the input, and of the state.
+    num_layers, nonlinearity, bias, batch_first, dropout, bidirectional, device, dtype : optional
+        As in `torch.nn.RNN`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import cyops.torch
+    >>> y, h = cyops.torch.RNN(8, 16, nonlinearity="relu")(torch.randn(9, 8))
+    >>> y.shape, h.shape
+    (torch.Size([9, 16]), torch.Size([1, 16]))
+    """

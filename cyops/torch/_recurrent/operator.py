@@ -14,12 +14,12 @@ from ..._process.report import record
 from ..._recurrent.stack import Stack
 from .._bridge.operator import Call, Operator
 from .._bridge.tensors import DTYPE_NAMES, borrow, borrow_cells, view
-from .batch import Batch, Indices, Options, h_and_c, model_of, x_and_batch
+from .batch import CallShapes, Indices, Options, h_and_c, model_of, x_and_batch
 from .standard import run_masked, run_unmasked
 
 
-def _stack(batch: Batch, call: Call, dtype: np.dtype, unpacked: bool) -> Stack:
-    """On the weights as they are now. No later call reuses it, so it is never stale."""
+def _stack(batch: CallShapes, call: Call, dtype: np.dtype, unpacked: bool) -> Stack:
+    """A stack on the call's weights as they are now. No later call reuses it, so none is stale."""
     model = batch.model
     cells = borrow_cells(call.inputs[model.first_weight :], model.shapes, dtype)
     return Stack(model.formulas, cells, unpacked=unpacked, rounds=batch.rounds)

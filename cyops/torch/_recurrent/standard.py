@@ -25,7 +25,7 @@ _PADDING_WEIGHTS = {
 
 
 def run_unmasked(call: Call) -> list[Tensor]:
-    """A call without lengths."""
+    """Returns y and the parts of the final state, for a call without lengths."""
     options, model = call.options, model_of(call.options)
     x, *state = call.inputs[: model.first_weight]
     batch_sizes, order = map(as_tensor, (call.indices.batch_sizes, call.indices.unsorted_indices))
@@ -69,14 +69,14 @@ def run_packed(module: Any, forward: Callable[..., Any], x: Tensor, hx: Any, len
 
 
 def _reordered(x: Tensor, steps: Tensor) -> Tensor:
-    """x[steps[t, n], n]"""
+    """Gathers the steps of a time-major x: the result's [t, n] is x[steps[t, n], n]."""
     return x.gather(0, steps.unsqueeze(2).expand(-1, -1, x.shape[2]))
 
 
 def _run_cell(
     options: Any, x: Tensor, lengths: Tensor, state: list[Tensor], weights: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Forwards, on time-major x: y and the parts of the final state."""
+    """Runs one cell forwards over a time-major x. Returns y and the parts of the final state."""
     is_padding = (torch.arange(x.shape[0], device=x.device).unsqueeze(1) >= lengths).unsqueeze(2)
     x = torch.cat([x.masked_fill(is_padding, 0), is_padding.to(x.dtype)], 2)
     column = torch.tensor(_PADDING_WEIGHTS[options.mode], dtype=weights[0].dtype, device=x.device)
@@ -89,7 +89,7 @@ def _run_cell(
 
 
 def run_masked(call: Call) -> list[Tensor]:
-    """A call with lengths.
+    """Returns y and the parts of the final state, for a call with lengths.
 
     Packing gives shapes that depend on the lengths, which most tracers cannot follow. Here each
     cell runs over the padding too, and each sequence's results are picked out afterwards.
