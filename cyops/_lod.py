@@ -33,7 +33,11 @@ class Layout(NamedTuple):
 
 
 def _mask_hint(name: str) -> str:
-    """Advice that holds for any mask. The PyTorch modules, with `lengths`, take no ragged x."""
+    """Returns advice to append to an error, for a caller who may have passed a mask as lengths.
+
+    The PyTorch modules, whose argument is named `lengths`, take no ragged x, so their advice
+    differs.
+    """
     start = "; for a boolean mask and an x that both start with (batch, steps), pass"
     if name != "lengths":
         return f"{start} x[mask] with the lengths mask.sum(1)"
@@ -44,7 +48,7 @@ def _mask_hint(name: str) -> str:
 
 
 def _one_level(name: str, value: ArrayLike) -> Indices:
-    """A flat list of integers, also from Paddle's nested form."""
+    """Returns `value` as a flat array of integers. It may have Paddle's form, [[2, 3]]."""
     if isinstance(value, Sequence) and len(value) > 1:
         axes = 1 + any_array(name, value[0]).ndim  # Paddle's levels differ in length
         several_levels = axes > 1
@@ -63,7 +67,7 @@ def _one_level(name: str, value: ArrayLike) -> Indices:
 
 
 def _measured(name: str, value: ArrayLike) -> tuple[Indices, Indices, int, int]:
-    """The lengths, their offsets, their sum and the longest."""
+    """Returns the checked lengths, their offsets, their sum and the longest length."""
     if found := plain_lengths(value):
         return found
     lengths = _one_level(name, value)
@@ -75,7 +79,31 @@ def _measured(name: str, value: ArrayLike) -> tuple[Indices, Indices, int, int]:
 
 
 class LoD:
-    """The lengths of sequences that lie one after another in the rows of an array. Immutable."""
+    """The lengths of the sequences of a ragged batch.
+
+    A ragged batch holds the rows of its sequences one after another in one array. Any `lod`
+    argument takes a plain list of lengths too, but a `LoD` is checked only once. The name, from
+    PaddlePaddle, stands for "level of detail".
+
+    Parameters
+    ----------
+    lengths : array_like of int, shape (batch,)
+        The number of rows of each sequence, which may be zero. Paddle's nested form, such as
+        `[[2, 0, 3]]`, is accepted if it has only one level.
+
+    Notes
+    -----
+    A `LoD` is immutable and hashable. `len(lod)` is the number of sequences, and two are equal if
+    their lengths are.
+
+    Examples
+    --------
+    >>> lod = cyops.LoD([2, 0, 3])
+    >>> len(lod), lod.offsets.tolist()
+    (3, [0, 2, 2, 5])
+    >>> cyops.LoD.from_offsets([0, 2, 2, 5]) == lod
+    True
+    """
 
     __slots__ = ("_layout", "_rows")
 
@@ -90,7 +118,19 @@ class LoD:
 
     @classmethod
     def from_offsets(cls, offsets: ArrayLike) -> LoD:
-        """From the first row of each sequence and then the total: [0, 2, 5] has lengths [2, 3]."""
+        """Builds a `LoD` from the rows at which its sequences start.
+
+        Parameters
+        ----------
+        offsets : array_like of int, shape (batch + 1,)
+            The first row of each sequence, and then the total number of rows. The offsets must
+            start at 0 and never decrease.
+
+        Returns
+        -------
+        lod : LoD
+            For the offsets `[0, 2, 5]`, it has the lengths `[2, 3]`.
+        """
         rows = _one_level("offsets", offsets)
         if rows.size == 0 or rows[0] != 0 or (rows[1:] < rows[:-1]).any():
             raise ValueError(f"offsets must start at 0 and never decrease, got {rows}")
@@ -98,12 +138,12 @@ class LoD:
 
     @property
     def lengths(self) -> Indices:
-        """The rows of each sequence; read-only."""
+        """The number of rows of each sequence, as a read-only int64 array."""
         return self._layout.lengths.view()
 
     @property
     def offsets(self) -> Indices:
-        """The first row of each sequence, and then the total; read-only."""
+        """The first row of each sequence and then the total, as a read-only int64 array."""
         return self._layout.starts.view()
 
     def __len__(self) -> int:
@@ -163,12 +203,12 @@ _full_layouts = ShapeCache(_full_layout)
 
 
 def single_steps(batch: int) -> Layout:
-    """A row for each sequence."""
+    """Returns the layout of `batch` sequences that have one row each."""
     return _full_layouts[(1, batch), False]
 
 
 def ragged_lod(lod: LoDLike, rows: int, name: str = "lod", data: str = "x") -> LoD:
-    """The argument `name`, checked against the `rows` of the argument `data`."""
+    """Returns `lod` as a LoD that sums to `rows`. Errors call it `name`, and the array `data`."""
     if lod is None:
         return _single_sequence(rows)
     lod = lod if isinstance(lod, LoD) else LoD.__new__(LoD)._set(name, lod)

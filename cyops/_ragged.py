@@ -22,17 +22,21 @@ def _with_rows(name: str, value: ArrayLike) -> Array:
 
 
 def _occupied(lengths: Indices, steps: int) -> Array:
-    """(batch, steps), true outside the padding."""
+    """Returns a mask of shape (batch, steps) that is true outside the padding."""
     return np.arange(steps) < lengths[:, None]
 
 
 def _suits_mask(by_sequence: Array) -> bool:
-    """A mask moves rows one at a time, but single numbers in runs. A slice moves a sequence."""
+    """Returns whether one boolean mask copies this batch faster than a slice for each sequence.
+
+    A mask moves rows one at a time, though it moves single numbers in runs. A slice moves a whole
+    sequence at once, which pays only if the sequences are long.
+    """
     return by_sequence.ndim == 2 or by_sequence.shape[1] < 16 or len(by_sequence) == 0
 
 
 def scatter_rows(x: Array, lengths: Indices, padded: Array, batch_first: bool) -> Array:
-    """Writes a ragged batch into `padded`, but not into its padding, and returns that."""
+    """Writes the ragged batch `x` into `padded`, and returns `padded`. The padding is untouched."""
     by_sequence = padded if batch_first else padded.swapaxes(0, 1)
     if _suits_mask(by_sequence):
         by_sequence[_occupied(lengths, by_sequence.shape[1])] = x
@@ -45,7 +49,7 @@ def scatter_rows(x: Array, lengths: Indices, padded: Array, batch_first: bool) -
 
 
 def rows_of_mask(mask: Array, batch_first: bool = True, backwards: bool = False) -> Indices:
-    """Where a mask over padded rows is on: sequence after sequence, as in a ragged batch.
+    """Returns the rows of a padded batch where `mask` is true, in the order of a ragged batch.
 
     They index the padded array seen as 2-D. With `backwards`, each sequence starts at its end.
     """
@@ -59,7 +63,7 @@ def _is_number(dtype: np.dtype) -> bool:
 
 
 def _joined(parts: list[Array]) -> Array:
-    """Unlike NumPy, does not turn numbers into text."""
+    """Concatenates `parts`, but refuses to turn numbers into text, as NumPy would."""
     dtypes = {part.dtype for part in parts}
     if len({_is_number(dtype) or dtype.kind for dtype in dtypes}) == 1:
         with suppress(TypeError):
@@ -68,7 +72,7 @@ def _joined(parts: list[Array]) -> Array:
 
 
 def _filler(value: Any, x: Array) -> Array:
-    """`value` as a row of `x`. The cast may round a float, but not cut, wrap or overflow."""
+    """Returns `value` as a row of `x`. Casting may round it, but not cut, wrap or overflow."""
     given = any_array("value", value)
     if _is_number(x.dtype) and not _is_number(given.dtype):
         raise TypeError(f"value must be a number, as x has dtype {x.dtype}, got {value!r}")
@@ -88,7 +92,28 @@ def _filler(value: Any, x: Array) -> Array:
 
 
 def pack(arrays: Iterable[ArrayLike]) -> tuple[Array, LoD]:
-    """Joins sequences along their first axis. An empty list stands for an empty sequence."""
+    """Joins a list of sequences into a ragged batch.
+
+    Parameters
+    ----------
+    arrays : iterable of array_like
+        At least one sequence, each of shape `(length, ...)`. Their rows may have any shape and
+        dtype, but all must have the same shape, and numbers cannot be mixed with text. `[]` may
+        stand for an empty sequence.
+
+    Returns
+    -------
+    x : ndarray, shape (rows, ...)
+        The rows of all the sequences, one sequence after another.
+    lod : LoD
+        The lengths of the sequences.
+
+    Examples
+    --------
+    >>> x, lod = cyops.pack([[1, 2], [], [3, 4, 5]])
+    >>> x.tolist(), lod
+    ([1, 2, 3, 4, 5], LoD([2, 0, 3]))
+    """
     if not np.iterable(arrays):
         raise TypeError(f"arrays must be a list of sequences, got {type(arrays).__name__}")
     given: list[Any] = list(arrays)
@@ -111,13 +136,54 @@ def pack(arrays: Iterable[ArrayLike]) -> tuple[Array, LoD]:
 
 
 def unpack(x: ArrayLike, lod: LoDLike) -> list[Array]:
-    """The sequences of a ragged batch, as views."""
+    """Splits a ragged batch into a list of its sequences.
+
+    Parameters
+    ----------
+    x : array_like, shape (rows, ...)
+        The ragged batch, of any dtype.
+    lod : LoD, array_like of int or None
+        The length of each sequence. None means that `x` is one sequence.
+
+    Returns
+    -------
+    arrays : list of ndarray
+        The sequences, which are views of `x`.
+
+    Examples
+    --------
+    >>> cyops.unpack(np.arange(5), [2, 3])
+    [array([0, 1]), array([2, 3, 4])]
+    """
     x = _with_rows("x", x)
     return [x[start:stop] for start, stop in pairwise(ragged_lod(lod, len(x)).offsets.tolist())]
 
 
 def pad(x: ArrayLike, lod: LoDLike, *, batch_first: bool = False, value: Any = 0) -> Array:
-    """A ragged batch as (steps, batch, ...) or (batch, steps, ...), filled out with `value`."""
+    """Turns a ragged batch into a padded one, which is as long as the longest sequence.
+
+    Parameters
+    ----------
+    x : array_like, shape (rows, ...)
+        The ragged batch, of any dtype.
+    lod : LoD, array_like of int or None
+        The length of each sequence. None means that `x` is one sequence.
+    batch_first : bool, default False
+        Whether the result is `(batch, steps, ...)`.
+    value : scalar or array_like, default 0
+        What to put after the end of each sequence. It must fit the dtype of `x`, and broadcast to
+        the shape of one row.
+
+    Returns
+    -------
+    padded : ndarray, shape (steps, batch, ...)
+        The padded batch, with the dtype of `x`.
+
+    Examples
+    --------
+    >>> cyops.pad([1, 2, 3, 4, 5], [2, 3], batch_first=True, value=-1).tolist()
+    [[1, 2, -1], [3, 4, 5]]
+    """
     x = _with_rows("x", x)
     batch_first = flag("batch_first", batch_first)
     lengths = ragged_lod(lod, len(x)).lengths
@@ -131,7 +197,27 @@ def pad(x: ArrayLike, lod: LoDLike, *, batch_first: bool = False, value: Any = 0
 
 
 def unpad(padded: ArrayLike, lod: LoDLike, *, batch_first: bool = False) -> Array:
-    """The rows of a padded batch that hold data, as a ragged batch."""
+    """Turns a padded batch into a ragged one, by leaving out its padding.
+
+    Parameters
+    ----------
+    padded : array_like, shape (steps, batch, ...)
+        The padded batch, of any dtype.
+    lod : LoD, array_like of int or None
+        The length of each sequence. None means that there is no padding.
+    batch_first : bool, default False
+        Whether `padded` is `(batch, steps, ...)`.
+
+    Returns
+    -------
+    x : ndarray, shape (rows, ...)
+        The rows of all the sequences, one sequence after another.
+
+    Examples
+    --------
+    >>> cyops.unpad([[1, 2, 0], [3, 4, 5]], [2, 3], batch_first=True).tolist()
+    [1, 2, 3, 4, 5]
+    """
     padded = any_array("padded", padded)
     if padded.ndim < 2:
         raise ValueError(f"padded must have axes for steps and batch, got shape {padded.shape}")

@@ -27,14 +27,17 @@ class Windows(NamedTuple):
 
 
 def _by_taps(weight: Any) -> Matrix:
-    """(outputs, channels, taps) as (outputs, taps * channels), the order of a window."""
+    """Reorders (outputs, channels, taps) to (outputs, taps * channels), the order of a window."""
     if len(weight.shape) == 2:
         return weight
     return np.ascontiguousarray(weight.transpose(0, 2, 1)).reshape(len(weight), -1)
 
 
 class Convolution:
-    """Packed once and then immutable. Without `windows`, each row of x gives a row."""
+    """The packed, immutable weights of a Conv1d or a Linear, and the passes that use them.
+
+    A Linear passes None for `windows`, so that each row of x gives one row of the result.
+    """
 
     def __init__(self, spec: DenseSpec, weights: dict[str, Any]) -> None:
         self.spec, self.weights = spec, weights
@@ -51,19 +54,22 @@ class Convolution:
     def forward(
         self, x: Array, windows: Windows | None, shape: tuple[int, ...], slopes: Array | None = None
     ) -> Array:
-        """The result, of this shape. Its padding is zero."""
+        """Returns the output, which has this `shape` and is zero in its padding."""
         y = new_rows(shape, self.dtype, windows is not None and windows.target.has_padding)
         self._kernels.run_dense(self._packed, x, windows, y, slopes, get_num_threads())
         return y
 
     def new_slopes(self, shape: tuple[int, ...]) -> Array | None:
-        """For `forward` to fill and `backward` to read."""
+        """Returns an array for the activation's derivatives, or None if there is no activation.
+
+        `forward` fills it and `backward` reads it.
+        """
         return None if self._activation == _IDENTITY else zeros(shape, self.dtype)
 
     def backward(
         self, x: Array, windows: Windows | None, slopes: Array | None, grad_y: Array
     ) -> tuple[Array, dict[str, Array]]:
-        """The gradients of x and of the weights."""
+        """Returns the gradients of x and of the weights."""
         deltas = grad_y
         if slopes is not None:
             deltas = empty(grad_y.shape, self.dtype)

@@ -14,7 +14,7 @@ _MOST_ROWS = 2**31 - 1  # in a kernel, stride, dilation or padding, so that prod
 
 
 class DenseSpec(NamedTuple):
-    """A `LayerSpec`. A Linear is a convolution with one tap."""
+    """The checked options of a Linear or a Conv1d. A Linear is a convolution with one tap."""
 
     kind: str  # a key of DENSE_KINDS
     inputs: int
@@ -57,7 +57,7 @@ class DenseSpec(NamedTuple):
         return config
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """By the keys of `state_dict`."""
+        """Returns the shape of each weight, under its key in `state_dict`."""
         taps = (self.taps,) if self.kind == "Conv1d" else ()
         shapes: dict[str, tuple[int, ...]] = {"weight": (self.outputs, self.inputs, *taps)}
         if self.bias:
@@ -97,7 +97,7 @@ def linear_spec(
 
 
 def _rows(name: str, value: Any, minimum: int) -> int:
-    """Also from a tuple of one, which is how PyTorch's modules hold these."""
+    """Returns a checked count of rows. It may come in a tuple of one, as in PyTorch's modules."""
     if isinstance(value, (tuple, list)) and len(value) == 1:
         (value,) = value
     rows = integer(name, value, minimum)

@@ -32,7 +32,10 @@ def check_listable(names: Iterable[str]) -> None:
 
 
 class _CautiousReader(io.BufferedReader):
-    """zipfile reads the list of entries whole, however long."""
+    """A file that refuses huge reads until zipfile has read its list of entries.
+
+    zipfile reads that list in one piece, however long the file claims that it is.
+    """
 
     is_listed = False
 
@@ -49,7 +52,7 @@ class Archive:
         self.unread = size  # one allowance for all entries, since a zip's may overlap
 
     def array(self, name: str, check: Check, limit: float = math.inf) -> Array:
-        """One whose shape and dtype pass `check`, in at most `limit` bytes."""
+        """Reads the entry `name`, if its shape and dtype pass `check` and it fits `limit` bytes."""
         from zipfile import ZIP_STORED
 
         if f"{name}.npy" not in self._file.NameToInfo:
@@ -75,7 +78,7 @@ class Archive:
     def exactly(
         self, name: str, shape: tuple[int, ...], codes: str, limit: float = math.inf
     ) -> Array:
-        """An array of this shape, with one of these dtype codes."""
+        """Reads the entry `name`, which must have this shape and one of these dtype codes."""
 
         def check(found: tuple[int, ...], dtype: np.dtype) -> None:
             if found != shape or dtype.char not in codes:
@@ -87,7 +90,7 @@ class Archive:
 
 @contextmanager
 def opened(path: str) -> Iterator[Archive]:
-    """Whatever is wrong with the file's contents, also in the body, becomes a ValueError."""
+    """Opens an archive. Bad contents raise a ValueError, also within the `with` block."""
     from zipfile import ZipFile
 
     with _CautiousReader(io.FileIO(path)) as file:

@@ -30,7 +30,10 @@ def file_name(path: FilePath) -> str:
 
 
 def regular_file(path: str) -> os.stat_result:
-    """A device must not be replaced, and reading one or a pipe may never end."""
+    """Returns the status of `path`, and refuses anything but a regular file.
+
+    A device must not be replaced, and reading a device or a pipe may never end.
+    """
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise ValueError(f"path must be a regular file, got a folder, pipe or device: {path}")
@@ -38,7 +41,7 @@ def regular_file(path: str) -> os.stat_result:
 
 
 def _attributes(file: str | int) -> list[str]:
-    """The names of its extended attributes, which Python reads only on Linux."""
+    """Returns the names of a file's extended attributes, which Python reads only on Linux."""
     try:
         return os.listxattr(file) if sys.platform == "linux" else []
     except OSError as error:
@@ -48,7 +51,10 @@ def _attributes(file: str | int) -> list[str]:
 
 
 def _for_another_group(access_list: bytes) -> bytes:
-    """The file's group and the others get only the rights that all groups and the others had."""
+    """Returns the access list to use when the new file cannot keep the old file's group.
+
+    The file's group and the others get only the rights that all groups and the others had.
+    """
     entries = list(_ENTRY.iter_unpack(access_list[4:]))  # after the format's version
     shared = reduce(and_, (rights for tag, rights, _ in entries if tag >= _GROUP_TAG))
     return access_list[:4] + b"".join(
@@ -58,7 +64,10 @@ def _for_another_group(access_list: bytes) -> bytes:
 
 
 def _inherit(descriptor: int, path: str, old: os.stat_result) -> None:
-    """Gives a private file what it may of the old one's, so that no step lets anyone else in."""
+    """Gives the new, private file the old file's owner, group and rights, where that is allowed.
+
+    The steps are ordered so that none lets in a user whom the old file kept out.
+    """
     if sys.platform == "win32":  # where a file takes its folder's permissions
         return
     with suppress(OSError):

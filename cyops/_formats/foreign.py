@@ -15,7 +15,7 @@ class Parts(NamedTuple):
 
 
 def reorder_gates(array: Array, order: Sequence[int]) -> Array:
-    """Takes the equal parts of the first axis in this order."""
+    """Splits the first axis into a part for each gate, and returns the parts in this `order`."""
     return array.reshape(len(order), -1)[list(order)].reshape(array.shape)
 
 

@@ -77,7 +77,7 @@ def _activations(kind: str, config: Mapping[str, Any], version: str | None) -> l
 
 
 def formula(kind: str, config: Mapping[str, Any]) -> Formula:
-    """Of a cell of Keras 3, for its weights as they are, without reordering."""
+    """Returns the formula of a Keras 3 cell, for weights that stay in Keras's order of gates."""
     own = {"reset_after": config["reset_after"]} if kind == "GRU" else {}
     spec = make_spec(kind, 1, 1, activations=_activations(kind, config, "3"), **own)
     return spec.formulas()[0]._replace(gate_order=_GATE_ORDER[kind])
@@ -149,7 +149,7 @@ def _reset_after(config: Mapping[str, Any], bias: Array | None, version: str | N
 def _cell(
     kind: str, weights: Sequence[Any], config: Mapping[str, Any], version: str | None
 ) -> tuple[dict[str, Array], dict[str, Any]]:
-    """One direction's weights, and the options that both directions must share."""
+    """Returns one direction's weights, and the options that both directions must share."""
     kernel = weight_array("kernel", weights[0])
     recurrent = weight_array("recurrent_kernel", weights[1])
     bias = weight_array("bias", weights[2]) if len(weights) == 3 else None

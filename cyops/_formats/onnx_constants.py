@@ -22,13 +22,13 @@ _MOST_NUMBERS_IN_A_SHAPE = 128
 
 
 def _makes_text(name: str, attribute: onnx.AttributeProto) -> bool:
-    """A count of its elements would not bound the size of an array of text."""
+    """Returns whether an attribute makes its node give text, whose size no shape bounds."""
     is_type = name in ("to", "dtype")
     return name.startswith("value_string") or (is_type and attribute.i == onnx.TensorProto.STRING)
 
 
 def _proto(node: Node, attributes: Iterable[tuple[str, onnx.AttributeProto]]) -> onnx.NodeProto:
-    """`node` alone, with inputs named "0", "1" and so on."""
+    """Returns a copy of `node` that stands alone, with inputs named "0", "1" and so on."""
     inputs = [str(index) if value else "" for index, value in enumerate(node.inputs)]
     proto = helper.make_node(node.operator, inputs, [f"y{value.index}" for value in node.outputs])
     for name, attribute in attributes:
@@ -40,7 +40,7 @@ def _proto(node: Node, attributes: Iterable[tuple[str, onnx.AttributeProto]]) ->
 def _inferred(
     node: Node, types: dict[str, onnx.TypeProto], data: dict[str, onnx.TensorProto]
 ) -> list[onnx.TypeProto.Tensor]:
-    """The types of its outputs, each empty if onnx cannot tell."""
+    """Returns the types of the node's outputs. A type that onnx cannot infer is empty."""
     proto, found = _proto(node, node.attributes.items()), {}
     with suppress(Exception):  # onnx has several, for unknown operators and types
         schema = onnx.defs.get_schema(node.operator, node.opset)
@@ -89,11 +89,11 @@ class Constants:
         self._types: dict[Value, int] = {}
 
     def array(self, value: Value) -> Array:
-        """Of a value that `is_constant`."""
+        """Returns the numbers of a value that `is_constant`, and computes them on first use."""
         return np.asarray(fold(value, self._results, _operands, self._compute))
 
     def fill(self, node: Node) -> Array:
-        """What a ConstantOfShape repeats."""
+        """Returns the value that a ConstantOfShape node repeats."""
         tensor = node.attribute("value")
         return np.zeros(1, np.float32) if tensor is None else self.file.read(tensor)
 
@@ -144,7 +144,7 @@ class Constants:
         return helper.tensor_dtype_to_np_dtype(element_type)
 
     def _element_type(self, value: Value) -> int:
-        """0 if neither the model nor the operator's schema tells."""
+        """Returns a value's ONNX type, or 0 if neither the model nor the schema tells it."""
         if value.element_type or not isinstance(value, Output):
             return value.element_type
         node = value.node

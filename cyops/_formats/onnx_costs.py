@@ -19,7 +19,7 @@ _MOST_AXES = 64
 
 Shapes = Sequence[Sequence[int]]
 
-# Their results are about as large as their inputs together, or smaller.
+# The results of these operators are about as large as their inputs together, or smaller.
 _NOT_GROWING = {
     "Abs", "Acos", "Acosh", "ArgMax", "ArgMin", "Asin", "Asinh", "Atan", "Atanh", "BitCast",
     "BitwiseNot", "Cast", "CastLike", "Ceil", "Celu", "Compress", "Concat", "ConcatFromSequence",
@@ -41,7 +41,7 @@ _BROADCASTING = {
     "Mod", "Mul", "Or", "PRelu", "Pow", "RMSNormalization", "Sub", "Sum", "Where", "Xor",
 }  # fmt: skip
 _LOOPING = {"Erf", "GatherElements", "Gelu", "ReverseSequence", "ScatterElements", "TopK", "Unique"}
-# Their work follows numbers that show in no shape.
+# The work of these operators depends on values that no shape shows.
 _UNBOUNDED = {"RoiAlign", "TfIdfVectorizer"}
 
 
@@ -70,7 +70,10 @@ def _padded(node: Node, x: Any, pads: Any = None, _: Any = None, axes: Any = Non
 
 
 def _einsum(node: Node, inputs: Sequence[Any]) -> float:
-    """All its terms. An axis is a letter with a size; those of an ellipsis count as distinct."""
+    """Returns the work of an Einsum, which is the number of factors in all its terms.
+
+    An axis is a letter with a size. The axes of an operand with an ellipsis all count as distinct.
+    """
     terms = node.attribute("equation").decode().replace(" ", "").partition("->")[0].split(",")
     axes = {
         (letter if "." not in term else (n, axis), size)
@@ -81,7 +84,7 @@ def _einsum(node: Node, inputs: Sequence[Any]) -> float:
 
 
 def _windowed(node: Node, inputs: Shapes, result: Sequence[int]) -> float:
-    """A convolution or pool: its padded input, and each window's terms."""
+    """Returns the work of a convolution or pool: its padded input, and each window's terms."""
     x, weights = inputs[0], inputs[3 if node.operator == "QLinearConv" else 1 :][:1]
     kernel = np.array(node.attribute("kernel_shape") or weights[0][2:], float)
     margins = kernel * np.abs(np.float64(node.attribute("dilations", 1)))
@@ -165,7 +168,10 @@ def work_to_inspect(node: Node) -> float:
 
 
 def work_to_evaluate(node: Node, inputs: Sequence[Any], infer: Callable[[], Shapes]) -> float:
-    """`infer` gives the shapes of its results, or none if they cannot be known."""
+    """Returns a bound on the work of evaluating `node` on these inputs.
+
+    `infer` returns the shapes of the node's results, or an empty list if they cannot be known.
+    """
     if abs(node.attribute("axis", 0)) > _MOST_AXES:  # the evaluator would add as many
         raise ValueError(f"the axis of node {node.name!r} must exist, got {node.attribute('axis')}")
     reading = sum(map(_work_to_read, inputs))

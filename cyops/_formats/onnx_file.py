@@ -17,7 +17,10 @@ _WORK_PER_BYTE = 8
 
 
 def count(shape: Iterable[float]) -> float:
-    """An array's numbers. An empty axis counts as 1, as an operator may still walk the others."""
+    """Returns the number of elements in an array of this shape, for counting work.
+
+    An empty axis counts as 1, because an operator may still walk the other axes.
+    """
     return math.prod(max(float(size), 1.0) for size in shape)
 
 
@@ -39,7 +42,7 @@ class ModelFile:
         self._work = 0.0
 
     def spend(self, work: float, task: str) -> None:
-        """Comes before the work, so that a refusal is quick."""
+        """Counts `work` against the limit. Call it before the work, so that a refusal is quick."""
         limit = _FREE_WORK + _WORK_PER_BYTE * self.size
         if not self._work + work <= limit:  # NaN too
             raise ValueError(

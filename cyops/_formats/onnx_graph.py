@@ -14,12 +14,12 @@ T = TypeVar("T")
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _NEVER_CONSTANT = ("Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan")
-_WORK_PER_PART = 256  # of a function's body, for each call: a node, a name or an attribute
+_WORK_PER_PART = 256  # for each node, name or attribute of a function's body, in each call
 
 
 @dataclass(eq=False)
 class Value:
-    """A tensor in a graph. This kind has a name that nothing before its use defines."""
+    """A tensor in a graph. A plain `Value` stands for a name that is used but not yet defined."""
 
     name: str
     element_type: int = 0  # if the model declares it
@@ -80,7 +80,10 @@ def fold(
     needs: Callable[[Value], Iterable[Value]],
     compute: Callable[[Value], T],
 ) -> T:
-    """`compute(value)`, after all that it `needs`. Graphs are too deep for recursion."""
+    """Returns `compute(value)`, after computing all that it `needs`. Results are kept in `known`.
+
+    It uses a stack of its own, because graphs can be too deep for recursion.
+    """
     stack = [value]
     while stack:
         if stack[-1] in known:
@@ -97,8 +100,8 @@ class _Call(NamedTuple):
 
     opset: int
     attributes: Mapping[str, onnx.AttributeProto]
-    suffix: str  # of its names, as `onnx.inliner` gives it
-    output_names: Mapping[str, str]  # the caller's
+    suffix: str  # added to the names within this call, as `onnx.inliner` would
+    output_names: Mapping[str, str]  # the caller's name for each of the function's outputs
 
     def public_name(self, name: str) -> str:
         return name and (self.output_names.get(name) or name + self.suffix)
@@ -113,8 +116,11 @@ def _element_types(declared: Iterable[onnx.ValueInfoProto]) -> dict[str, int]:
 
 
 class _Reader:
-    """Follows calls itself: `onnx.inliner` has no limit, drops the defaults of attributes, and
-    skips a function of another opset."""
+    """Lists a model's nodes, and writes out each call of one of the model's functions.
+
+    It does not use `onnx.inliner`, which has no limit on its work, drops the defaults of
+    attributes, and skips a function of another opset.
+    """
 
     def __init__(self, file: ModelFile) -> None:
         self.nodes: list[Node] = []
@@ -127,7 +133,7 @@ class _Reader:
     def graph(
         self, graph: onnx.GraphProto, inputs: Iterable[Value], outer: ChainMap, call: _Call
     ) -> list[Value]:
-        """Returns its outputs."""
+        """Adds the nodes of `graph` to `self.nodes`, and returns the graph's outputs."""
         scope = outer.new_child({value.name: value for value in inputs})
         stored = [(tensor, tensor) for tensor in graph.initializer]
         for numbers, tensor in stored + [(t.values, t) for t in graph.sparse_initializer]:

@@ -38,7 +38,11 @@ def _is_recurrent(node: Node) -> bool:
 
 
 def _may_hide_a_recurrence(node: Node, nodes: Sequence[Node]) -> bool:
-    """A loop that carries a state by other means, or a foreign operator such as ATen's `lstm`."""
+    """Returns whether `node` may be a recurrence that gives no layer.
+
+    That is a loop that carries a state but has no recurrent node, or a foreign operator such as
+    ATen's `lstm`.
+    """
     stateless_inputs = {"Loop": 2, "Scan": node.attribute("num_scan_inputs", 0)}
     if node.operator in stateless_inputs:
         has_layer = any(_is_recurrent(nodes[index]) for index in node.inner_nodes)
@@ -48,7 +52,7 @@ def _may_hide_a_recurrence(node: Node, nodes: Sequence[Node]) -> bool:
 
 
 def _inputs_by_role(node: Node) -> tuple[str, dict[str, Value]]:
-    """And first the layer's kind."""
+    """Returns the kind of layer that `node` becomes, and its inputs by their ONNX names."""
     if node.operator not in _OPERATORS:
         raise ValueError(
             f"it must be one of {', '.join(_OPERATORS)}, "
@@ -74,7 +78,7 @@ def _weight(role: str, value: Value, constants: Constants) -> Array:
 def _left_to_the_call(
     node: Node, kind: str, inputs: dict[str, Value], origins: Origins
 ) -> Iterator[str]:
-    """Warnings of what the model settles itself, but a layer takes in each call."""
+    """Yields a warning for each thing that the model sets, but that a layer takes in each call."""
     for role in sorted(inputs.keys() & {"initial_h", "initial_c"}, reverse=True):
         name, origin = inputs[role].name, origins.of(inputs[role])
         if inputs[role] in origins.unreadable:
@@ -116,7 +120,7 @@ def _blaming(subject: str) -> Iterator[None]:
 
 
 def read_layers(path: str, build: Callable[[str, Parts], LayerT]) -> dict[str, LayerT]:
-    """What `build` makes of each recurrent node's kind and parts, by a name of its own."""
+    """Returns the layer that `build` makes for each recurrent node, under a unique name."""
     file = ModelFile(path)
     constants = Constants(file)
     origins = Origins(constants)

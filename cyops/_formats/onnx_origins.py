@@ -14,12 +14,12 @@ from .onnx_graph import Carried, Input, Node, Output, Value, fold
 
 
 class Origin(IntEnum):
-    """A function of several values has the highest of their origins."""
+    """Where a value's numbers come from. A function of several values has their highest origin."""
 
-    ZERO = 0  # proved
+    ZERO = 0  # it is proved to be zero
     FIXED = 1  # no input's numbers reach it, and it is not proved zero
     DOUBTFUL = 2  # part of it, or its first value in a loop, may be fixed
-    CARRIED = 3  # by a loop, from zero
+    CARRIED = 3  # a loop carries it, starting from zero
     INPUT = 4
 
 
@@ -47,7 +47,7 @@ _KEEPING = _FAITHFUL | {
     "CenterCropPad", "ConcatFromSequence", "Optional", "OptionalGetElement", "ReduceMean",
     "ReduceSum", "Relu", "ReverseSequence", "Split", "SplitToSequence", "Sqrt", "Trilu",
 }  # fmt: skip
-# So do these, and their second input picks which.
+# These also keep zeros. Their second input picks numbers from their first.
 _PICKING = {"Compress", "Gather", "GatherElements", "GatherND", "SequenceAt", "Slice"}
 # Each of their numbers comes from one of the inputs at these positions; () means any.
 _JOINING = {
@@ -73,7 +73,7 @@ def _sources(value: Value) -> list[Value]:
 
 
 def _needs(value: Value) -> list[Value]:
-    """Constants are left out: most never have to be read."""
+    """Returns the values to examine before `value`, but no constants, as most need not be read."""
     return [] if value.is_constant else [v for v in _sources(value) if not v.is_constant]
 
 
@@ -91,7 +91,10 @@ class Origins:
         return fold(value, self._nonzero, _needs, self._find_nonzero)
 
     def _array(self, value: Value) -> Array | None:
-        """A constant far upstream of a state need not be readable; it then proves nothing."""
+        """Returns a constant's numbers, or None if they cannot be read.
+
+        A constant far upstream of a state need not be readable. It then proves nothing.
+        """
         try:
             return None if value in self.unreadable else self._constants.array(value)
         except MemoryError:
@@ -156,9 +159,9 @@ class Origins:
         return operator in _ZERO_FROM_ZEROS and highest == Origin.FIXED and all(zeros)
 
     def _picked(self, node: Node, table: Value, *indices: Value) -> Origin:
-        """A look-up follows its indices only if the table's entries differ.
+        """Returns the origin of a look-up, which follows its indices only if the entries differ.
 
-        PyTorch sorts a packed batch's state by a Gather, even one learned row repeated.
+        PyTorch sorts a packed batch's state by a Gather, even if it is one learned row repeated.
         """
         origin, chooser = self.of(table), self._highest(list(indices))
         if origin != Origin.FIXED or chooser == Origin.FIXED or not table.is_constant:

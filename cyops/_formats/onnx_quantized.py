@@ -19,7 +19,7 @@ SCALING_ROLES = ("W_scale", "W_zero_point", "R_scale", "R_zero_point")
 
 
 def _steps_and_scales(role: str, arrays: Mapping[str, Array]) -> tuple[Array, Array]:
-    """Whole numbers and their scales, both in the shape that ONNX's LSTM has for `role`."""
+    """Returns the whole numbers of W or R and their scales, both shaped as in ONNX's LSTM."""
     values, scale, zero = (arrays[role + part] for part in ("", "_scale", "_zero_point"))
     if values.dtype not in (np.int8, np.uint8) or values.ndim != 3:
         raise ValueError(
@@ -44,7 +44,7 @@ def _steps_and_scales(role: str, arrays: Mapping[str, Array]) -> tuple[Array, Ar
 
 
 def convert_quantized(arrays: Mapping[str, Array], attributes: Mapping[str, Any]) -> Parts:
-    """An int8 layer, with the default `input_dtype`. `arrays` are the node's constants, by role."""
+    """Returns the parts of an int8 LSTM. `arrays` are the node's constants, by their roles."""
     if missing := [role for role in ("W", "R", *SCALING_ROLES) if role not in arrays]:
         raise ValueError(f"it must have W, R and their scales and zero points, got no {missing[0]}")
     if unknown := sorted(attributes.keys() & {"layout", "output_sequence"}):

@@ -35,12 +35,15 @@ class SavedLayer(NamedTuple):
 
 
 def _oldest_version(spec: LayerSpec) -> int:
-    """If its matrices have no factors, which need version 3."""
+    """Returns the oldest format that holds this layer, unless it has factors, which need 3."""
     return 2 if spec.weight_dtype or spec.kind in DENSE_KINDS else 1
 
 
 def _is_plain(dtype: np.dtype) -> bool:
-    """Numbers or text. Without a size, any number of elements would fit any file."""
+    """Returns whether `dtype` is one of numbers or text that a file may hold.
+
+    A dtype of zero bytes is refused, because any number of its elements would fit any file.
+    """
     return dtype.kind in "biufcSU" and dtype.itemsize > 0
 
 
@@ -83,7 +86,7 @@ def write_layer(path: FilePath, layer: SavedLayer) -> None:
 
 
 def write_dict(path: FilePath, model: Mapping[str, Any]) -> None:
-    """Entries go by the items' numbers, since a zip cannot hold every name."""
+    """Writes a dict. Entries are named by the items' numbers, as a zip cannot hold every name."""
     import json
 
     entries: dict[str, Any] = {"kind": "dict"}
@@ -108,7 +111,7 @@ def _text(archive: Archive, name: str) -> str:
 def _read_layer(
     archive: Archive, kind: str, prefix: str, names: Collection[str], version: int, build: Build
 ) -> Any:
-    """`names` are those of its entries, after `prefix`."""
+    """Reads and builds one layer. `names` are the names of its entries, without `prefix`."""
     import json
 
     if kind not in _SPECS:
@@ -150,7 +153,7 @@ def _read_dict(archive: Archive, version: int, build: Build) -> dict[str, Any]:
     is_text = isinstance(names, list) and all(isinstance(name, str) for name in names)
     if not is_text or len(set(names)) < len(names):
         raise ValueError(f"names must list different strings, got {names!r:.80}")
-    members: dict[str, list[str]] = {}  # of each item: "" for an array, or "/kind" and so on
+    members: dict[str, list[str]] = {}  # each item's entries: "" for an array, or "/kind" etc.
     for entry in sorted(set(archive.names) - {"format_version", "kind", "names"}):
         number, slash, rest = entry.partition("/")
         members.setdefault(number, []).append(slash + rest)
@@ -173,7 +176,7 @@ def _read_dict(archive: Archive, version: int, build: Build) -> dict[str, Any]:
 
 
 def read(path: FilePath, build: Build) -> Any:
-    """The layer or the dict."""
+    """Returns the layer or the dict that the file holds. `build` makes each layer."""
     path = file_name(path)
     regular_file(path)
     with opened(path) as archive:

@@ -10,7 +10,7 @@ from .torch_layout import check_arguments, keys_under
 
 
 def convert(state_dict: Mapping[str, Any], prefix: str, axes: tuple[str, ...]) -> Parts:
-    """`axes` names the constructor's argument for each axis of the weight."""
+    """Returns a layer's parts. `axes` names the argument for the size of each axis of `weight`."""
     check_arguments(state_dict, prefix)
     if f"{prefix}weight" not in state_dict and f"{prefix}.weight" in state_dict:
         prefix += "."

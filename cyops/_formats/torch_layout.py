@@ -13,7 +13,7 @@ _FIRST_WEIGHTS = ("weight_ih_l0", "weight_ih")  # of a module, and of a cell suc
 
 
 def _full_prefix(state_dict: Mapping[str, Any], prefix: str) -> str:
-    """`prefix` with its final dot, if that was left out."""
+    """Returns `prefix`, with its final dot if that was left out. It must lead to a layer."""
     found = [
         str(key).removesuffix(name)
         for key in state_dict
@@ -41,7 +41,7 @@ def check_arguments(state_dict: Any, prefix: Any) -> None:
 
 
 def keys_under(state_dict: Mapping[str, Any], prefix: str) -> dict[str, str]:
-    """Those that start with `prefix`, by the rest of their name."""
+    """Returns the keys that start with `prefix`, each under the rest of its name."""
     return {str(key).removeprefix(prefix): key for key in state_dict if str(key).startswith(prefix)}
 
 

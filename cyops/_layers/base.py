@@ -26,7 +26,7 @@ class BaseLayer:
 
     @classmethod
     def _make_spec(cls, config: Mapping[str, Any]) -> Any:
-        """The constructor's arguments, checked."""
+        """Checks the constructor's arguments, and returns them as the layer's spec."""
         raise NotImplementedError
 
     def _pack(self, weights: dict[str, Matrix]) -> None:
@@ -34,7 +34,7 @@ class BaseLayer:
         raise NotImplementedError
 
     def _weights(self) -> dict[str, Matrix]:
-        """Those that `_pack` was given."""
+        """Returns the weights that `_pack` was given, without copying them."""
         raise NotImplementedError
 
     def _start(self, spec: Any, weights: Mapping[str, Any] | None, rng: Any = None) -> None:
@@ -51,19 +51,47 @@ class BaseLayer:
 
     @property
     def config(self) -> dict[str, Any]:
-        """The constructor's arguments: `type(layer)(**layer.config)` has the same maths."""
+        """The constructor's arguments, except `rng`, as a new dict.
+
+        `type(layer)(**layer.config)` makes a layer with the same formulas and new random weights.
+        """
         return dict(self._spec.config())
 
     def state_dict(self) -> dict[str, Array]:
-        """Copies of the weights, in PyTorch's names, shapes and gate order; dequantised."""
+        """Returns copies of the weights.
+
+        Returns
+        -------
+        weights : dict of str to ndarray
+            The weights, with PyTorch's names, shapes and order of gates. A quantised layer converts
+            its integers back to float32. Editing these arrays does not change the layer.
+        """
         return {name: as_reals(array) for name, array in self._weights().items()}
 
     def load_state_dict(self, mapping: Mapping[str, Any]) -> None:
-        """Replaces all the weights by copies of these. Calls under way finish with the old ones."""
+        """Replaces all the weights. This is the only way to change them.
+
+        Parameters
+        ----------
+        mapping : mapping of str to array_like
+            Arrays or PyTorch tensors, with exactly the names and shapes that `state_dict` gives.
+            The layer copies them into its own dtype. A quantised layer quantises them anew.
+
+        Notes
+        -----
+        If this method raises an error, the layer keeps all its old weights. Calls that are under
+        way in other threads finish with the old weights.
+        """
         self._pack(checked_copies(self._spec, mapping))
 
     def save(self, path: FilePath) -> None:
-        """Writes one .npz for `cyops.load`, at exactly `path`. A failure leaves the old file."""
+        """Writes the layer to a file that `cyops.load` reads, as `cyops.save` does.
+
+        Parameters
+        ----------
+        path : str, bytes or path-like
+            The file's exact name. No suffix is added. After an error, an old file is still whole.
+        """
         saving.write_layer(path, self._saved())
 
     def _saved(self) -> saving.SavedLayer:

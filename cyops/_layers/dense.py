@@ -17,6 +17,27 @@ from .base import BaseLayer
 
 
 class DenseGradients(NamedTuple):
+    """The gradients that the `backward` function of a `Linear` or a `Conv1d` returns.
+
+    Attributes
+    ----------
+    x : ndarray
+        The gradient of the input, in the shape of `x`. For a `Conv1d` it is zero in the padding of
+        a padded batch.
+    weights : dict of str to ndarray
+        The gradients of the weights, summed over all rows, with the keys and shapes of
+        `state_dict()`.
+
+    Examples
+    --------
+    >>> y, backward = cyops.Linear(4, 2).vjp(np.ones((3, 4)))
+    >>> gradients = backward(np.ones_like(y))
+    >>> gradients.x.shape
+    (3, 4)
+    >>> gradients.weights["bias"].tolist()
+    [3.0, 3.0]
+    """
+
     x: Array
     weights: dict[str, Array]
 
@@ -25,7 +46,7 @@ Backward = Callable[[ArrayLike | None], DenseGradients]
 
 
 class DenseLayer(BaseLayer):
-    """Weights start uniform within 1 / sqrt(the inputs of one output), as in PyTorch."""
+    """The base of Linear and Conv1d, which both run on a `Convolution`."""
 
     __slots__ = ("_convolution",)
     _spec: DenseSpec

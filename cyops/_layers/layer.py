@@ -30,6 +30,27 @@ State = Any  # an array (layers * directions, batch, size), or a pair (h, c) of 
 
 
 class LayerGradients(NamedTuple):
+    """The gradients that the `backward` function of an `LSTM`, `GRU` or `RNN` returns.
+
+    Attributes
+    ----------
+    x : ndarray
+        The gradient of the input, in the shape of `x`. It is zero in any padding.
+    state : ndarray or pair of ndarray
+        The gradient of the initial state, even if that state was None. For an LSTM it is a pair,
+        for h and c.
+    weights : dict of str to ndarray
+        The gradients of the weights, summed over the batch, with the keys and shapes of
+        `state_dict()`.
+
+    Examples
+    --------
+    >>> y, _, backward = cyops.GRU(4, 8).vjp(np.ones((5, 4)), [2, 3])
+    >>> gradients = backward(np.ones_like(y))
+    >>> gradients.x.shape, gradients.state.shape, gradients.weights["weight_ih_l0"].shape
+    ((5, 4), (1, 2, 8), (24, 4))
+    """
+
     x: Array
     state: State
     weights: dict[str, Array]
@@ -89,14 +110,39 @@ class RecurrentLayer(BaseLayer):
         return name_cells(self._spec, self._stack.weights)
 
     def quantize(self: LayerT, dtype: DTypeLike, *, input_dtype: DTypeLike | None = None) -> LayerT:
-        """A copy for inference whose products are in "int8" or "int16". All else is float32.
+        """Returns a smaller copy for inference, whose matrix products run in integers.
 
-        `input_dtype` is that of the first layer's input product: by default, one step wider.
+        Parameters
+        ----------
+        dtype : {"int8", "int16"}
+            The type of the products. int8 is smaller and faster, and int16 is more exact.
+        input_dtype : {"int8", "int16", "float32"}, optional
+            The type of the product with the first layer's input. Raw features can span many
+            decades, so the default is one step wider than `dtype`: "int16" for "int8", and
+            "float32" for "int16".
+
+        Returns
+        -------
+        layer : LSTM, GRU or RNN
+            The quantised copy. Its biases, states and results are float32, even if this layer is
+            float64. Its `vjp` raises an error.
         """
         return self._quantized(dtype, input_dtype=input_dtype)
 
     def zero_state(self, batch: int) -> State:
-        """The state before the first step of `batch` sequences or streams."""
+        """Returns a state of zeros, from which sequences or streams start.
+
+        Parameters
+        ----------
+        batch : int
+            The number of sequences or streams.
+
+        Returns
+        -------
+        state : ndarray or pair of ndarray
+            An array of shape `(num_layers * directions, batch, size)`, or a pair `(h, c)` of such
+            arrays for an LSTM.
+        """
         batch = integer("batch", batch, minimum=0)
         h, c = self._copy_state("state", None, batch)
         return h if c is None else (h, c)
@@ -104,7 +150,33 @@ class RecurrentLayer(BaseLayer):
     def __call__(
         self, x: ArrayLike, lod: LoDLike = None, state: State = None, *, batch_first: bool = False
     ) -> tuple[Array, State]:
-        """The output, in the form of `x`, and each sequence's final state."""
+        """Runs the layer over a batch of sequences.
+
+        Parameters
+        ----------
+        x : array_like
+            A ragged batch, `(rows, input_size)`, or a padded one, `(steps, batch, input_size)`. It
+            is cast to the layer's dtype.
+        lod : LoD or array_like of int, optional
+            The length of each sequence. Without it, a 2-D `x` is one sequence, and a 3-D `x` has no
+            padding.
+        state : array_like or pair of array_like, optional
+            The initial state, which is zero by default and is not changed. It is an array h of
+            shape `(num_layers * directions, batch, size)`, ordered by layer and then by direction.
+            For an LSTM it is a pair `(h, c)`. `size` is `hidden_size`, except that the h of a
+            projected LSTM has `proj_size`.
+        batch_first : bool, default False
+            Whether a 3-D `x` is `(batch, steps, input_size)`. It does not affect the state.
+
+        Returns
+        -------
+        y : ndarray
+            The last layer's h at every step. It is ragged or padded as `x` is, and is zero in the
+            padding. Its last axis has `directions * size` features, with the forward direction
+            first.
+        state : ndarray or pair of ndarray
+            The state of each sequence after its own last step.
+        """
         stack = self._stack
         x, layout = self._sequences(x, lod, batch_first)
         h, c = self._copy_state("state", state, len(layout.lengths))
@@ -112,9 +184,33 @@ class RecurrentLayer(BaseLayer):
         return y, h if c is None else (h, c)
 
     def step(self, x: ArrayLike, state: State, *, streams: ArrayLike | None = None) -> Array:
-        """The output for one frame of each stream, `x` (streams, features). Updates `state`.
+        """Advances each stream by one frame, and updates `state` in place.
 
-        `streams` gives each row's index in `state`, whose other streams are left as they are.
+        The layer must run forwards only, so it cannot be `bidirectional` or `reverse`.
+
+        Parameters
+        ----------
+        x : array_like, shape (streams, input_size)
+            One frame for each stream that takes part.
+        state : ndarray or pair of ndarray
+            The state of all the streams, as `zero_state` or a call returns it. Its arrays must be
+            writable, C-contiguous and of the layer's dtype.
+        streams : array_like of int, shape (streams,), optional
+            For each row of `x`, the index of its stream in `state`. No index may repeat. The other
+            streams stay as they are. By default `x` has a row for every stream, in order.
+
+        Returns
+        -------
+        y : ndarray, shape (streams, size)
+            The output for each row of `x`.
+
+        Notes
+        -----
+        To pick or reorder the streams of a state, call `take(indices, axis=1)` on each of its
+        arrays. Indexing with a list can give another memory order, which `step` refuses.
+
+        A call that fails or is interrupted has advanced either all the layers or none. Several
+        threads may step one state at the same time if their `streams` do not overlap.
         """
         spec = self._spec
         if spec.bidirectional or spec.reverse:
@@ -147,11 +243,29 @@ class RecurrentLayer(BaseLayer):
         batch_first: bool = False,
         precision: DTypeLike | None = None,
     ) -> tuple[Array, State, Callable[..., LayerGradients]]:
-        """As a call, and also `backward(grad_y, grad_state=None)`, which gives the gradients.
+        """Runs the layer, and also returns a function that computes its gradients.
 
-        `backward` holds its own copy of all that it needs, and may be called more than once. A
-        gradient given as None counts as zero. With `precision="int16"`, a call that is large enough
-        to gain rounds the factors of its products to 16 bits, in both passes.
+        The name stands for vector-Jacobian product. A quantised layer has no gradients.
+
+        Parameters
+        ----------
+        x, lod, state, batch_first : array_like, LoD, array_like, bool
+            As in a call of the layer.
+        precision : {"int16", "float32"}, optional
+            With "int16", a float32 call that is large enough to gain speed rounds the factors of
+            its matrix products to 16 bits, in both passes. By default nothing is rounded.
+
+        Returns
+        -------
+        y : ndarray
+            The output, as from a call.
+        state : ndarray or pair of ndarray
+            The final state, as from a call.
+        backward : callable
+            `backward(grad_y, grad_state=None)` takes the loss's gradients for `y` and for the final
+            state, and returns `LayerGradients`. Either argument may be None, which counts as zero.
+            The function keeps a copy of `x` and the weights of this call, and may be called more
+            than once.
         """
         self._check_trainable()
         stack = self._stack
@@ -193,7 +307,7 @@ class RecurrentLayer(BaseLayer):
         return state[0], state[1]
 
     def _copy_state(self, name: str, state: State, batch: int) -> tuple[Array, Array | None]:
-        """h and c for the stack to update; zeros for None."""
+        """Returns copies of h and c that the stack may update, or zeros if `state` is None."""
         dtype, meaning = self._spec.dtype, "(layers * directions, batch, size)"
         shape = (self._cell_count, batch, self._output_size)
         if not self._has_cell_state:

@@ -49,7 +49,7 @@ class Formula(NamedTuple):
     gate_order: tuple[int, ...]
     gate: Activation = SIGMOID
     candidate: Activation = TANH
-    output: Activation = TANH  # of the cell state
+    output: Activation = TANH  # an LSTM applies it to the cell state
     clip: float = math.inf  # bounds the inputs of the gates and the candidate
     reverse: bool = False
     reset_after: bool = True  # a GRU's reset gate acts after the recurrent product

@@ -17,7 +17,10 @@ def permits_rounding(precision: Any) -> bool:
 
 
 def gains_by_rounding(units: int, layout: Layout) -> bool:
-    """Padding does not count, so that padded and ragged input have the same bits."""
+    """Returns whether a call is large enough to run faster with its products in 16 bits.
+
+    Padding does not count, so that padded and ragged input have the same bits.
+    """
     if units < LEAST_UNITS or not FLOAT32.shorts_are_faster:
         return False
     return int(layout.lengths.sum()) >= LEAST_ROWS

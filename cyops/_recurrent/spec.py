@@ -35,7 +35,7 @@ class Spec(NamedTuple):
     reset_after: bool
     nonlinearity: str
     weight_dtype: str | None  # "int8" or "int16" if quantised
-    input_dtype: str | None  # then that of the first layer's input product
+    input_dtype: str | None  # if quantised, the type of the first layer's input product
 
     @property
     def directions(self) -> int:
@@ -43,12 +43,12 @@ class Spec(NamedTuple):
 
     @property
     def output_size(self) -> int:
-        """Of one direction."""
+        """The size of h, which is the number of outputs of one direction."""
         return self.proj_size or self.hidden_size
 
     @property
     def fan_in(self) -> int:
-        """What sets the range of random weights."""
+        """The n for which random weights are uniform within 1 / sqrt(n)."""
         return self.hidden_size
 
     def config(self) -> dict[str, Any]:
@@ -63,12 +63,12 @@ class Spec(NamedTuple):
 
     @property
     def state_sizes(self) -> tuple[int, ...]:
-        """Of h, and of c if there is one."""
+        """The size of h, followed by the size of c if the cell has one."""
         has_cell_state = KINDS[self.kind].has_cell_state
         return (self.output_size, self.hidden_size) if has_cell_state else (self.output_size,)
 
     def formulas(self) -> list[Formula]:
-        """One for each direction."""
+        """Returns the formula of each direction."""
         kind = KINDS[self.kind]
         roles = list(kind.activations)
         formulas = []
@@ -90,7 +90,7 @@ class Spec(NamedTuple):
         return formulas
 
     def cell_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
-        """By the fields of `CellWeights`."""
+        """Returns the shapes of one cell's weights in `layer`, by the fields of `CellWeights`."""
         rows = KINDS[self.kind].gates * self.hidden_size
         inputs = self.directions * self.output_size if layer else self.input_size
         shapes = [
@@ -111,11 +111,11 @@ class Spec(NamedTuple):
                 yield layer, f"_l{layer}{suffix}"
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """By the keys of `state_dict`. Shared, and not to be changed."""
+        """Returns each weight's shape by its name. The dict is cached, so do not change it."""
         return _weight_shapes(self)
 
     def integer_dtypes(self) -> dict[str, str]:
-        """Of the weights that are quantised, by the keys of `state_dict`."""
+        """Returns the integer type of each quantised matrix, under its key in `state_dict`."""
         if not self.weight_dtype:
             return {}
         dtypes = {
@@ -130,7 +130,7 @@ class Spec(NamedTuple):
         return self.directions * (first + (self.num_layers - 1) * upper)
 
 
-@lru_cache(maxsize=64)  # each step of training asks
+@lru_cache(maxsize=64)  # called in every step of training
 def _weight_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
     return {
         field + suffix: shape
@@ -139,7 +139,7 @@ def _weight_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
     }
 
 
-@lru_cache(maxsize=64)  # each step of training asks
+@lru_cache(maxsize=64)  # called in every step of training
 def _cell_names(spec: Spec) -> list[list[str]]:
     """For each cell, the name of each field of `CellWeights`."""
     return [[field + suffix for field in CellWeights._fields] for _, suffix in spec.cells()]
@@ -187,7 +187,11 @@ def make_spec(
     input_dtype: DTypeLike | None = None,
     **own_options: Any,
 ) -> Spec:
-    """`own_options` are those of this kind alone. The others' fields get their defaults."""
+    """Checks a recurrent layer's options, and returns them as a `Spec`.
+
+    `own_options` are those that only this kind of layer takes, such as an LSTM's `proj_size`. The
+    fields for the options of other kinds get their defaults.
+    """
     foreign = sorted(own_options.keys() - KINDS[kind].options.keys())
     if foreign:
         raise ValueError(f"the options must be those of {kind}, got {', '.join(foreign)}")

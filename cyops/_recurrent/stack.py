@@ -21,10 +21,12 @@ if TYPE_CHECKING:
 def tape_widths(
     directions: Sequence[Formula], layers: int, units: int, outputs: int
 ) -> tuple[int, int]:
-    """A tape's reals for each step, and for each row of x, its padding included.
+    """Returns how many numbers a tape needs for each step, and for each row of x.
 
-    They hold the cells' records, and the outputs of all layers but the last. They are the same on
-    every instruction set, as a framework may keep them in its cache of compiled graphs.
+    The tape is what the forward pass keeps for the backward pass. For each step of a sequence it
+    holds the cells' records. For each row of x, padding included, it holds the outputs of all
+    layers but the last. Both widths are the same on every instruction set, because a framework may
+    keep them in its cache of compiled graphs.
     """
     record = FLOAT32.record_size(directions[0], units, outputs)
     return layers * len(directions) * record, (layers - 1) * len(directions) * outputs
@@ -70,25 +72,27 @@ class Stack:
         trace: Array | None = None,
         slots: Indices | None = None,
     ) -> Array:
-        """The output. `trace`, (cells, rows, units), gets an LSTM's c or an Elman cell's h.
+        """Runs the stack, updates `h` and `c`, and returns the output.
 
-        `slots` gives each sequence's row in the states, if not its own number.
+        If `trace` is given, it is (cells, rows, units), and gets an LSTM's c or an Elman cell's h
+        at every step. Sequence n uses row `slots[n]` of the states, or row n without `slots`.
         """
         return self._forward(x, self.kernels.Schedule(layout, slots), h, c, trace, tape=None)
 
     def forward_with_tape(
         self, x: Array, layout: Layout, h: Array, c: Array | None, *, tape: Array | None = None
     ) -> tuple[Array, Array]:
-        """As `forward`, and the tape: one flat array, which may be copied or moved.
+        """Runs the stack as `forward` does, and returns the output and the tape for `backward`.
 
-        A `tape` that is given must have at least the size that `tape_widths` says.
+        The tape is one flat array, which may be copied or moved. A `tape` that is given must have
+        at least the size that `tape_widths` says.
         """
         schedule = self.kernels.Schedule(layout)
         tape = self._new_tape(x, schedule) if tape is None else tape
         return self._forward(x, schedule, h, c, trace=None, tape=tape), tape
 
     def elman_tape(self, inputs: list[Array], layout: Layout, h: Array, trace: Array) -> Array:
-        """The tape of a finished call, from each layer's input, the initial h and the trace."""
+        """Rebuilds a finished call's tape from each layer's input, the initial h and the trace."""
         schedule = self.kernels.Schedule(layout)
         tape = self._new_tape(inputs[0], schedule)
         for place, given in zip(self._upper_inputs(inputs[0], tape), inputs[1:], strict=True):
@@ -109,10 +113,10 @@ class Stack:
         need_x: bool = True,
         need_weights: bool = True,
     ) -> tuple[Any, list[CellWeights]]:
-        """The gradients of x (None unless needed) and of the weights (empty unless needed).
+        """Returns the gradients of x (None unless needed) and the weights (empty unless needed).
 
-        `grad_h` and `grad_c` come in for the final state and leave for the initial one. The
-        tape is only read, so this can run more than once.
+        On entry, `grad_h` and `grad_c` hold the gradients of the final state. They are overwritten
+        with those of the initial state. The tape is only read, so this can run more than once.
         """
         schedule = self.kernels.Schedule(layout)
         inputs = [x, *self._upper_inputs(x, tape)]
