@@ -40,5 +40,5 @@ def checked_activation(argument: str, value: Any) -> Activation:
 
 
 def plain_activation(activation: Activation) -> str | Activation:
-    """As `config` shows it: the name alone, unless it has parameters."""
+    """Returns an activation as `config` shows it: its name alone, unless it has parameters."""
     return activation if ACTIVATION_PARAMETERS[activation[0]] else activation[0]

@@ -32,7 +32,7 @@ def copy_of(array: Array, dtype: np.dtype) -> Array:
 
 
 def new_rows(shape: tuple[int, ...], dtype: np.dtype, has_padding: bool) -> Array:
-    """For a kernel's result. Kernels write no padding, which must be zero."""
+    """Allocates a kernel's result. Kernels do not write padding, so a padded result is zeroed."""
     return zeros(shape, dtype) if has_padding else empty(shape, dtype)
 
 

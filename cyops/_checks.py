@@ -86,7 +86,10 @@ def clean(name: str, value: Any, dtype: np.dtype) -> Array:
 
 
 def compute_dtype(**values: Any) -> np.dtype:
-    """float32 or float64, whichever holds the floating arrays. Lists and integers have no say."""
+    """The dtype to compute in: float32 if the widest floating array fits it, and else float64.
+
+    Lists and arrays of integers do not count. Without any floating array, the result is float64.
+    """
     widest = 0
     for name, value in values.items():
         if value is not None and not isinstance(value, (list, tuple, float)):
@@ -125,7 +128,7 @@ def whole_numbers(name: str, value: Any) -> NDArray[np.int64]:
 
 
 def check_shape(name: str, array: Any, shape: tuple[int, ...], meaning: str = "") -> None:
-    """Of an array or a tensor."""
+    """Raises `ValueError` unless the array or tensor has this shape. `meaning` names the axes."""
     if array.shape != shape:
         expected = f"{meaning} = {shape}" if meaning else shape
         raise ValueError(f"{name} must have shape {expected}, got {tuple(array.shape)}")
@@ -146,7 +149,7 @@ def check_matrix(name: str, array: Array, meaning: str) -> None:
 
 
 def check_writable(name: str, array: Any, dtype: np.dtype, shape: tuple[int, ...]) -> None:
-    """For what a call writes into, which cannot be mended by a copy."""
+    """Checks an array that a call writes into. Unlike an input, it cannot be mended by a copy."""
     if type(array) is not np.ndarray:
         if not isinstance(array, np.ndarray):
             got = type(array).__name__

@@ -8,7 +8,21 @@ from ._threads import get_num_threads
 
 
 def show_config() -> None:
-    """Prints the versions, the instruction set in use and the thread count."""
+    """Prints the versions, the instruction set in use and the thread count.
+
+    Use it to check an installation, and quote it when you report a fault or a timing.
+
+    Examples
+    --------
+    >>> cyops.show_config()
+    cyops: ...
+    NumPy: ...
+    compiler: ...
+    instruction set: ... (available: baseline...)
+    vectors: ... bits
+    OpenMP: ...
+    threads: ...
+    """
     print(f"cyops: {__version__}")
     print(f"NumPy: {np.__version__}")
     print(f"compiler: {host.COMPILER}")

@@ -47,7 +47,7 @@ Matrix = Array | Quantized
 
 
 def dtype_name(argument: str, value: Any, options: Collection[str] = INTEGER_DTYPES) -> str:
-    """One of `options`, given as a name in any letter case or as a NumPy type."""
+    """Returns the one of `options` that `value` names, in any letter case or as a NumPy type."""
     refusal = f"{argument} must be one of {', '.join(options)}, got {value!r}"
     if value is None:  # which NumPy takes for float64
         raise TypeError(refusal)
@@ -85,7 +85,7 @@ def check_finite(name: str, array: Array) -> None:
 
 
 def _load(rows: Array, dtype: str) -> Array:
-    """What `_LARGEST_LOAD` bounds, for each row. Exact for whole numbers."""
+    """Returns, for each row, the quantity that `_LARGEST_LOAD` bounds. Exact for whole numbers."""
     if dtype == "int16":
         return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
     padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % 16))).astype(np.float32, copy=False)
@@ -95,10 +95,11 @@ def _load(rows: Array, dtype: str) -> Array:
 
 
 def quantize(matrix: Array, dtype: str) -> Quantized:
-    """Of finite float32 weights, as finely as the limits allow.
+    """Rounds finite float32 weights to integers, as finely as the limits allow.
 
-    A row's largest weight becomes a whole number of steps: of those near the most that is safe, the
-    one that rounds the row best. A row that was quantised before therefore keeps its integers.
+    A row's largest weight becomes a whole number of steps. The numbers near the largest safe one
+    are tried, and the one that rounds the row best is taken. A row that was quantised before
+    therefore keeps its integers.
     """
     peaks = np.clip(np.abs(matrix).max(axis=1), *_PEAK_RANGE)
     unit = matrix / peaks[:, None]
@@ -130,7 +131,10 @@ def quantize_first(matrix: Array, dtype: str) -> Quantized:
 
 
 def requantize(name: str, steps: Array, scales: Array, dtype: str) -> Quantized:
-    """`steps * scales[:, None]`, for whole `steps`. Rows within the limits stay exact."""
+    """Quantises `steps * scales[:, None]`, where `steps` holds whole numbers.
+
+    Rows that are within the limits keep their integers and scales.
+    """
     with np.errstate(over="ignore"):
         reals = steps * scales[:, None]
     check_finite(name, reals)
@@ -142,7 +146,7 @@ def requantize(name: str, steps: Array, scales: Array, dtype: str) -> Quantized:
 
 
 def checked(name: str, matrix: Quantized, dtype: str | None, shape: tuple[int, ...]) -> Quantized:
-    """`matrix` as the kernels need it, once it is seen to keep to the limits."""
+    """Checks that `matrix` keeps to the limits, and returns it in arrays that suit the kernels."""
     if dtype is None or matrix.values.dtype.name != dtype:
         raise ValueError(f"{name} must be {dtype or 'floating point'}, got {matrix.values.dtype}")
     check_shape(name, matrix.values, shape)
@@ -168,12 +172,12 @@ def checked(name: str, matrix: Quantized, dtype: str | None, shape: tuple[int, .
 
 
 def real_dtype(matrix: Matrix) -> np.dtype:
-    """That of its products."""
+    """The floating-point dtype of products with this matrix."""
     return _FLOAT32 if isinstance(matrix, Quantized) else matrix.dtype
 
 
 def as_reals(matrix: Matrix) -> Array:
-    """A new array."""
+    """Returns the matrix as a new array of floats."""
     if isinstance(matrix, Quantized):
         reals = matrix.values * matrix.scales[:, None]
         return reals if matrix.factors is None else reals * matrix.factors
@@ -181,7 +185,7 @@ def as_reals(matrix: Matrix) -> Array:
 
 
 def to_stored(weights: Mapping[str, Matrix]) -> dict[str, Array]:
-    """Plain arrays, for a file or a pickle."""
+    """Returns the weights as plain arrays, for a file or a pickle."""
     arrays = {}
     for name, matrix in weights.items():
         if isinstance(matrix, Quantized):
@@ -214,7 +218,7 @@ def stored_arrays(
     integer_dtypes: Mapping[str, str],
     stored_names: Collection[str],
 ) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
-    """The shapes and dtypes that `to_stored` gives for weights of these.
+    """The shape and dtype of each array that `to_stored` gives for weights of these `shapes`.
 
     `stored_names` shows which matrices have factors.
     """

@@ -83,7 +83,38 @@ def _listen_to(threadpoolctl: Any) -> None:
 
 
 def set_num_threads(n: int) -> None:
-    """Sets the most threads that a call may use, for the whole process."""
+    """Sets the most threads that a call may use, for the whole process.
+
+    Small calls use fewer threads. The count does not change any result.
+
+    Parameters
+    ----------
+    n : int
+        From 1 to 1024. In a build without OpenMP, the count stays 1.
+
+    Notes
+    -----
+    The default is the smallest of three numbers, which are read when cyops is imported: the CPUs in
+    the process's affinity mask, `OMP_NUM_THREADS`, and the CPU quota of the process's control group
+    and that group's parents (cgroup v1 or v2, rounded down, and at least 1).
+
+    `threadpoolctl` and `torch.set_num_threads` set OpenMP's limit, which cyops reads and never
+    changes. A lower limit lowers the count, unless this function is called after it was set. cyops
+    can miss such a limit in two cases, in which you should call this function instead:
+
+    - The limit equals OpenMP's default, which is `OMP_NUM_THREADS` or else the number of CPUs. It
+      then looks like no limit.
+    - The limit repeats one that this function has overridden. cyops still notices a limit from
+      `threadpoolctl`, if that was imported before this function was called.
+
+    Examples
+    --------
+    >>> before = cyops.get_num_threads()
+    >>> cyops.set_num_threads(1)
+    >>> cyops.get_num_threads()
+    1
+    >>> cyops.set_num_threads(before)
+    """
     global _setting
     n = integer("n", n, minimum=1)
     if n > _MOST_THREADS:
@@ -96,9 +127,18 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most threads that a call made now would use.
+    """Returns the most threads that a call from this thread would use now.
 
-    A lower OpenMP limit (threadpoolctl, PyTorch) applies unless `set_num_threads` came later.
+    Returns
+    -------
+    int
+        The count from `set_num_threads`, or its default. If `threadpoolctl` or PyTorch has since
+        set a lower limit for this thread, it is that limit.
+
+    Examples
+    --------
+    >>> cyops.get_num_threads() >= 1
+    True
     """
     setting, limit = _setting, host.openmp_limit()
     if limit == _NO_LIMIT:

@@ -31,7 +31,7 @@ class LayerSpec(Protocol):
 
 
 def random_weights(spec: LayerSpec, rng: Any) -> dict[str, Array]:
-    """Uniform within 1 / sqrt(fan_in), as in PyTorch."""
+    """Draws a layer's weights uniformly within 1 / sqrt(fan_in) of zero, as PyTorch does."""
     try:
         generator = np.random.default_rng(rng)
     except (TypeError, ValueError) as error:
@@ -45,7 +45,10 @@ def random_weights(spec: LayerSpec, rng: Any) -> dict[str, Array]:
 
 
 def from_tensor(value: Any) -> Any:
-    """A tensor, on any device and even if it needs gradients, as one that NumPy converts."""
+    """Detaches a tensor and moves it to the CPU, so that NumPy can convert it.
+
+    Any other value is returned as it is.
+    """
     if not (hasattr(value, "detach") and hasattr(value, "cpu")):
         return value
     value = value.detach().cpu()
@@ -69,7 +72,7 @@ def check_names(wanted: Collection[str], given: Collection[str], prefix: str = "
 
 
 def checked_copies(spec: LayerSpec, mapping: Mapping[str, Any]) -> dict[str, Matrix]:
-    """In the layer's dtype, and quantised if it is."""
+    """Checks the weights, and returns copies in the layer's dtype, quantised if the layer is."""
     if not isinstance(mapping, Mapping):
         raise TypeError(f"the weights must be a mapping of names, got {type(mapping).__name__}")
     shapes = spec.weight_shapes()

@@ -17,7 +17,7 @@ COMPILER = COMPILER_VERSION.decode()
 
 
 def instruction_sets():
-    """Those that this CPU and its operating system can run, the widest last."""
+    """The instruction sets that this CPU and its operating system can run, the widest last."""
     supported = {
         "baseline": True, "avx2": HAS_AVX2, "avxvnni": HAS_AVXVNNI, "avx512": HAS_AVX512,
         "avx512vnni": HAS_VNNI, "dotprod": HAS_DOTPROD,

@@ -58,8 +58,8 @@ class Kernels(Protocol):
         schedule: Schedule,
         *,
         x: Array,  # (..., inputs)
-        # Of each layer, (..., directions * outputs): written, but not their padding. A one-way
-        # layer's may be its input.
+        # An array of (..., directions * outputs) for each layer. All but its padding is written.
+        # A one-way layer's output may be its input.
         outputs: list[Array],
         h: Array,  # (cells, slots, outputs): updated in place
         c: Array | None,  # (cells, slots, units): likewise
@@ -92,12 +92,12 @@ class Kernels(Protocol):
 
     def padded_width(self, width: int) -> int: ...
     def record_size(self, formula: Formula, units: int, outputs: int) -> int:
-        """Enough on every instruction set."""
+        """The reals in one step's record on the tape, enough for every instruction set."""
 
     def fill_elman_tape(
         self, packed: PackedCell, schedule: Schedule, *, h: Array, trace: Array, tape: Array
     ) -> None:
-        """Of Elman cells like this, with a direct activation, from their initial h and trace."""
+        """Rebuilds the tape of Elman cells with a direct activation, from initial h and trace."""
 
     def add_into(self, total: Array, term: Array, *, threads: int) -> None: ...
     def row_conv(

@@ -49,7 +49,7 @@ cdef inline vec direct_slope(int kind, vec y) noexcept nogil:
 
 
 cdef vec evaluate(const Activation* f, vec unclipped, vec* slope) noexcept nogil:
-    """Any activation and its slope."""
+    """Returns the value of any activation, and writes its slope."""
     cdef vec zero = splat(0)
     cdef vec one = splat(1)
     cdef vec alpha = splat(f.alpha)
@@ -98,7 +98,7 @@ cdef vec evaluate(const Activation* f, vec unclipped, vec* slope) noexcept nogil
 
 
 cdef inline vec activate(const Activation* f, int direct, vec v) noexcept nogil:
-    """`direct` is f.direct, passed apart so that a caller can make it a constant."""
+    """Applies `f`. `direct` is f.direct, passed apart so that a caller can make it a constant."""
     cdef vec unused_slope
     if direct == SIGMOID:
         return vsigmoid(v)

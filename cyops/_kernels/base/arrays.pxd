@@ -6,7 +6,7 @@ from cyops._kernels.base.view cimport View, view_of
 
 
 cdef inline Rows rows_of(array) except *:
-    """All axes but the last count as rows."""
+    """Views an array as rows. All axes but the last count as rows."""
     cdef View view = view_of(array)
     return Rows(<real*>view.data, view.width)
 

@@ -24,7 +24,7 @@ cdef inline void wait_for_all(Barrier* barrier, int members) noexcept nogil:
 
 
 cdef inline void advance(Barrier* progress) noexcept nogil:
-    """A barrier can also count what has been done, for others to wait on."""
+    """Adds one to a barrier that serves as a count of finished work, and wakes its waiters."""
     atomic_fetch_add(&progress.arrivals, 1)
     if atomic_load(&progress.sleepers):
         wake_sleepers(progress)

@@ -32,7 +32,7 @@ cdef inline Rows columns_from(Rows rows, Py_ssize_t first) noexcept nogil:
 
 
 cdef inline void hold_offsets(Py_ssize_t* offsets, int count, Py_ssize_t stride) noexcept nogil:
-    """Of `count` rows, for a hot loop."""
+    """Fills in the offsets of `count` rows, which a hot loop then keeps in registers."""
     cdef int i
     offsets[0] = 0
     for i in range(1, count):
@@ -46,7 +46,7 @@ cdef inline void* take_bytes(Arena* arena, size_t size) noexcept nogil:
 
 
 cdef inline Rows take_rows(Arena* arena, Py_ssize_t count, Py_ssize_t width) noexcept nogil:
-    """Rows an odd number of cache lines apart, so that they spread over the cache's sets."""
+    """Allocates rows an odd number of cache lines apart, to spread them over the cache's sets."""
     cdef Py_ssize_t stride = (ceil_div(width, LINE_REALS) | 1) * LINE_REALS
     return Rows(<real*>take_bytes(arena, count * stride * sizeof(real)), stride)
 
@@ -54,7 +54,7 @@ cdef inline Rows take_rows(Arena* arena, Py_ssize_t count, Py_ssize_t width) noe
 cdef inline void copy_blocks(
     real* target, const real* source, Range blocks, Py_ssize_t units
 ) noexcept nogil:
-    """Some blocks of a row of `units`, without the filling of the last."""
+    """Copies some blocks of a row of `units` reals, and nothing past the row's end."""
     cdef Py_ssize_t first = blocks.start * LANES
     if first < units:
         copy_reals(target + first, source + first, min(blocks.stop * LANES, units) - first)

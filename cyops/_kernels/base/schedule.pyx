@@ -73,7 +73,10 @@ cdef inline Py_ssize_t row_of(
 cdef Batch some_steps(
     const Batch* batch, Py_ssize_t first, Py_ssize_t steps, Sequence* sequences
 ) noexcept nogil:
-    """Those steps as a batch of their own, for a forward cell. It is built in `sequences`."""
+    """Returns some steps of a batch as a batch of their own, which is built in `sequences`.
+
+    It is valid only for a cell that runs forward.
+    """
     cdef Batch part = Batch(sequences, 0, 0, batch.stride, batch.step_rows)
     cdef Sequence* sequence
     if batch.step_rows != NULL:

@@ -124,8 +124,9 @@ SIMD ptrdiff_t held_offset(ptrdiff_t offset) {
     return offset;
 }
 
-/* Of row i of `count`, given those before it. On Intel cores address sums compete with
- * multiply-adds, so a hot loop holds these. An x86 address can double one, which saves a register. */
+/* The offset of row i of `count`, given the offsets before it. On Intel cores, address sums compete
+ * with multiply-adds, so a hot loop keeps the offsets in registers. An x86 address can double an
+ * offset, which saves a register. */
 SIMD ptrdiff_t held_row_offset(const ptrdiff_t *offsets, int i, int count, ptrdiff_t stride) {
     return i % 4 == 2 && count > 6 ? 2 * offsets[i / 2] : held_offset(i * stride);
 }

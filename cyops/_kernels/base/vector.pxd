@@ -52,12 +52,12 @@ cdef extern from "base/simd.h" nogil:
 
 
 cdef inline Py_ssize_t whole_vectors(Py_ssize_t count) noexcept nogil:
-    """`count` reals, rounded up."""
+    """Rounds a count of reals up to a multiple of LANES."""
     return (count + LANES - 1) // LANES * LANES
 
 
 cdef inline vec load_up_to(const real* source, Py_ssize_t left, real fill) noexcept nogil:
-    """A vector from a row that has `left` reals to go."""
+    """Loads a vector from a row that has `left` reals to go. Any other lanes get `fill`."""
     return load(source) if left >= LANES else load_part(source, left, splat(fill))
 
 

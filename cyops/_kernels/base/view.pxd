@@ -13,7 +13,7 @@ cdef struct View:
 
 
 cdef inline View view_of(array) except *:
-    """Valid for as long as the caller holds the array."""
+    """Returns an array's memory and sizes, which are valid while the caller holds the array."""
     cdef View view = View(NULL, 0, 0, 0)
     cdef Py_buffer buffer
     if array is not None:

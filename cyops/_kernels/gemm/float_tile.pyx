@@ -21,7 +21,10 @@ cdef struct Tile:
 
 
 cdef inline int widest_tile(int rows) noexcept nogil:
-    """The registers hold rows x width sums, a row of B and an element of A."""
+    """The most vectors across a tile of this many rows.
+
+    The registers must hold rows x width sums, a row of B and an element of A.
+    """
     return min(TILE_VECTORS, (REGISTERS - 1) // (rows + 1))
 
 

@@ -25,7 +25,7 @@ cdef struct FactorJob:
 
 
 cdef void measure_columns(const FactorJob* job) noexcept nogil:
-    """Adds to the sums in the order of the rows, whatever the layout."""
+    """Adds up each column's statistics in the order of the rows, whatever the layout."""
     cdef const Weights* weights = &job.weights
     cdef vec square[LANES]
     cdef vec size, is_used, exponents, magnitudes, counts
@@ -54,7 +54,10 @@ cdef void measure_columns(const FactorJob* job) noexcept nogil:
 
 
 cdef void find_factors(void* given, Py_ssize_t _task, int _thread) noexcept nogil:
-    """A task, so that it runs in the kernels' floating-point mode. The largest factor is 1."""
+    """Decides whether a matrix needs factors, and finds them. The largest factor is 1.
+
+    It is a task so that it runs in the kernels' floating-point mode.
+    """
     cdef FactorJob* job = <FactorJob*>given
     cdef Py_ssize_t k, columns = job.weights.depth
     cdef real least = INFINITY, most = 0, lowest = INFINITY, highest = -INFINITY
@@ -66,7 +69,7 @@ cdef void find_factors(void* given, Py_ssize_t _task, int _thread) noexcept nogi
             highest = max(highest, job.exponents[k])
             least = min(least, job.magnitudes[k])
             most = max(most, job.magnitudes[k])
-    # Of many columns with few rows, some are much smaller than the others by chance.
+    # If there are many columns and few rows, some columns are much smaller by chance alone.
     cdef double spread = pow(columns, 1.0 / job.weights.units) * <double>EVEN_SPREAD
     job.are_needed = (
         least * spread < most < LARGEST_MOVED and pow(2, highest - lowest) > spread
@@ -81,7 +84,10 @@ cdef void find_factors(void* given, Py_ssize_t _task, int _thread) noexcept nogi
 
 
 def input_factors(matrix):
-    """For x @ matrix.T = (x * factors) @ (matrix / factors).T; or None, if it needs none."""
+    """Returns a factor for each column, or None if the columns are of like size already.
+
+    The product x @ matrix.T is then computed as (x * factors) @ (matrix / factors).T.
+    """
     cdef FactorJob job
     job.weights = describe_weights(matrix, matrix.shape[0], (0,))
     sums = new_factors((3, whole_vectors(job.weights.depth)), matrix.dtype)

@@ -14,9 +14,10 @@ cdef real NO_ADDEND[INTEGER_VECTORS * WORD_LANES]  # zeros
 
 
 cdef inline int widest_integer_tile(int rows, bint of_bytes) noexcept nogil:
-    """The registers hold rows x width chains, a row of B, a word of A and a product.
+    """The most vectors across an integer tile of this many rows.
 
-    Narrow chains also have their sums, which get any registers beyond the first 16.
+    The registers must hold rows x width chains, a row of B, a word of A and a product. Narrow
+    chains also have their sums, which get any registers beyond the first 16.
     """
     cdef int registers = 16 if of_bytes and NARROW_CHAINS else WORD_REGISTERS
     return min(INTEGER_VECTORS, (registers - 2) // (rows + 1))
@@ -26,7 +27,7 @@ cdef inline void add_word(
     chain* chains, bint of_bytes, const real* a_k, const real* b_k, const Py_ssize_t* a_offsets,
     const Py_ssize_t* b_offsets, int rows, int vectors,
 ) noexcept nogil:
-    """One word of depth, for a whole tile."""
+    """Adds the products of one word of depth to all the chains of a tile."""
     cdef words b[INTEGER_VECTORS]
     cdef words a
     cdef chain* sums
@@ -43,7 +44,7 @@ cdef inline void add_word(
 
 
 cdef inline words zero_correction(const Scaling* scaling, const real* a, int vector) noexcept nogil:
-    """What takes the zero of a row of bytes out of its sums."""
+    """The term that removes the zero point of a row of bytes from that row's sums."""
     cdef words minus_zero = splat_word(a + scaling.row_scale + 1)
     return minus_zero * load_words(scaling.column_sums + vector * WORD_LANES)
 
@@ -51,7 +52,7 @@ cdef inline words zero_correction(const Scaling* scaling, const real* a, int vec
 cdef inline void integer_tile(
     const Tile* p, const Scaling* scaling, const real* ahead, bint of_bytes, int rows, int vectors
 ) noexcept nogil:
-    """The last three arguments are constants once inlined."""
+    """The micro-kernel for integers. The last three arguments are constants once inlined."""
     if vectors > widest_integer_tile(rows, of_bytes):
         return
     cdef chain chains[INTEGER_ROWS * INTEGER_VECTORS]

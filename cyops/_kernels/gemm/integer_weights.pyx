@@ -4,7 +4,7 @@
 cdef void pack_integer_column(
     const PackedMatrix* matrix, Py_ssize_t column, const char* source, float scale
 ) noexcept nogil:
-    """From a row of `matrix.depth` integers. The matrix must be zero at first."""
+    """Packs a row of `matrix.depth` integers as one column. The matrix must be zero at first."""
     cdef Py_ssize_t size = matrix.depth * (1 if matrix.format == BYTE_FORMAT else 2)
     cdef real* target = row_at(matrix.strips, column // WORD_LANES) + column % WORD_LANES
     cdef Py_ssize_t word, k
@@ -21,7 +21,7 @@ cdef void fill_integer_strip(
     const PackedMatrix* matrix, Py_ssize_t strip, const char* source, const float* scales,
     Range rows,
 ) noexcept nogil:
-    """From some `rows` of a row-major array. The columns past them are zero."""
+    """Packs some `rows` of a row-major array as a strip. The columns past them are zero."""
     cdef Py_ssize_t row_bytes = matrix.depth * (1 if matrix.format == BYTE_FORMAT else 2)
     cdef Py_ssize_t first = strip * LANES
     cdef Py_ssize_t run, row

@@ -29,7 +29,11 @@ cdef inline void take_in(Summary* summary, bint of_bytes, vec v) noexcept nogil:
 cdef inline double summarise(
     const real* x, Py_ssize_t count, bint of_bytes, real factor, real* low, real* high
 ) noexcept nogil:
-    """Of factor * x: sets its range, with zero, and returns its total, to a few millionths."""
+    """Sets `low` and `high` to the range of factor * x, widened to include zero.
+
+    For shorts it returns the sum of the squares, to a few millionths. For bytes it returns 0 if all
+    of x is finite.
+    """
     cdef Summary even = Summary(splat(0), splat(0), splat(0))
     cdef Summary odd = even
     cdef double total = 0
@@ -76,7 +80,7 @@ cdef inline void store_rounded(
 
 
 cdef inline RowScale round_to_bytes(real* target, const real* x, Py_ssize_t count) noexcept nogil:
-    """The range is spread over 0 to 127, and zero stays exact."""
+    """Rounds a row to bytes. Its range is spread over 0 to 127, and zero stays exact."""
     cdef real low, high
     if summarise(x, count, True, 1, &low, &high) != 0:
         return RowScale(NAN, 0)
@@ -88,13 +92,18 @@ cdef inline RowScale round_to_bytes(real* target, const real* x, Py_ssize_t coun
 
 
 cdef inline double norm_room(Py_ssize_t count) noexcept nogil:
-    """The largest norm before rounding, which moves an element by a half or doubles it, at most."""
+    """The largest norm that a scaled row may have, so that it is within the limit once rounded.
+
+    Rounding moves an element by at most a half, and at most doubles it.
+    """
     return max(LARGEST_NORM - 1 - 0.5 * sqrt(count), 0.5 * (LARGEST_NORM - 1))
 
 
 cdef inline RowScale round_to_shorts(real* target, const real* x, Py_ssize_t count) noexcept nogil:
-    """As large as the limits on an element and on the norm allow. By Cauchy and Schwarz, the
-    latter keeps a product with any row of weights within 32 bits.
+    """Rounds a row to shorts, as large as the limits on an element and on the norm allow.
+
+    By Cauchy and Schwarz, the limit on the norm keeps a product with any row of weights within 32
+    bits.
     """
     cdef real low, high
     cdef double squares = summarise(x, count, False, 1, &low, &high)

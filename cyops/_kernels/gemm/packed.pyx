@@ -51,14 +51,14 @@ cdef inline PackedMatrix of_reals(
 cdef inline PackedMatrix take_matrix(
     Arena* arena, Py_ssize_t strip_count, Py_ssize_t depth
 ) noexcept nogil:
-    """An unfilled matrix of reals."""
+    """Allocates a matrix of reals, without filling it."""
     return of_reals(strip_count, depth, take_rows(arena, strip_count, depth * LANES))
 
 
 cdef inline PackedMatrix take_in_format(
     Arena* arena, Format format, Py_ssize_t strip_count, Py_ssize_t depth
 ) noexcept nogil:
-    """An unfilled matrix. An unpacked one needs no memory."""
+    """Allocates a matrix of any format, without filling it. An unpacked one needs no memory."""
     if format == REAL_FORMAT:
         return take_matrix(arena, strip_count, depth)
     cdef PackedMatrix matrix = of_reals(strip_count, depth, Rows(NULL, 0))
@@ -76,7 +76,10 @@ cdef inline PackedMatrix take_in_format(
 
 
 cdef inline PackedMatrix first_rows(const PackedMatrix* matrix, Py_ssize_t depth) noexcept nogil:
-    """Of a matrix of reals or shorts; or, with a depth of zero, of any."""
+    """A view of the first `depth` rows of a matrix of reals or shorts.
+
+    With a depth of zero, the matrix may have any format.
+    """
     cdef PackedMatrix part = of_reals(matrix.strip_count, depth, matrix.strips)
     if depth and is_integer(matrix):
         part = matrix[0]
@@ -88,7 +91,7 @@ cdef inline PackedMatrix first_rows(const PackedMatrix* matrix, Py_ssize_t depth
 cdef inline void set_row(
     const PackedMatrix* matrix, Py_ssize_t k, Range strips, const real* row, Py_ssize_t columns
 ) noexcept nogil:
-    """Some strips of row k of a matrix of reals. The last is filled out with zeros."""
+    """Writes some strips of row k of a matrix of reals. The last is filled out with zeros."""
     cdef Py_ssize_t strip
     for strip in range(strips.start, strips.stop):
         store(

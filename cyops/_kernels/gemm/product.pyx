@@ -14,7 +14,10 @@ cdef struct Product:
 
 
 cdef inline void run_tiles(const Product* p, Format format, bint backwards) noexcept nogil:
-    """Tiles are of nearly equal size, so that no sliver is left at an edge."""
+    """Cuts a product into bands of rows and panels of columns, and runs the tile of each pair.
+
+    The tiles are of nearly equal size, so that no sliver is left at an edge.
+    """
     cdef bint reals = format == REAL_FORMAT
     cdef Py_ssize_t lanes = LANES if reals else WORD_LANES
     cdef Py_ssize_t vectors = (p.strips.stop - p.strips.start) * LANES // lanes
@@ -65,8 +68,10 @@ cdef inline void run_tiles(const Product* p, Format format, bint backwards) noex
 
 
 cdef void gemm(const Product* p, bint backwards) noexcept nogil:
-    """`backwards` takes the strips from the last. A caller that alternates it finds the end of a B
-    that is too large for the cache still there.
+    """Computes the product `p`. With `backwards`, it takes the strips from the last to the first.
+
+    If B is too large for the cache, a caller that alternates `backwards` starts on the end of B
+    that is still there.
     """
     if p.rows <= 0 or p.strips.stop <= p.strips.start:
         return

@@ -62,7 +62,10 @@ cdef inline void round_strip(
 cdef inline PackedMatrix take_counterpart(
     Arena* arena, const PackedMatrix* reals, const Weights* weights
 ) noexcept nogil:
-    """The matrix that the gradient of `weights` takes for `reals`. It may be the same one."""
+    """Allocates a matrix of the shape of `reals`, in the format of the weights' gradient.
+
+    If that format is reals, it returns `reals` itself.
+    """
     if weights.gradient_format == REAL_FORMAT:
         return reals[0]
     return take_in_format(arena, weights.gradient_format, reals.strip_count, reals.depth)

@@ -87,7 +87,7 @@ cdef void any_row_tile(const RowTile* p, Py_ssize_t rows) noexcept nogil:
 cdef void multiply_spaced_units(
     const Product* p, int gate, Py_ssize_t first_unit, Py_ssize_t spacing
 ) noexcept nogil:
-    """One gate's outputs, for a tile of units that are `spacing` apart."""
+    """Computes one gate's outputs, for a tile of units that are `spacing` apart."""
     cdef const Weights* weights = p.b.unpacked
     cdef Rows source = Rows(<real*>weights.source, weights.output_stride)
     source = rows_from(source, weights.gate_rows[gate] + first_unit, spacing)
@@ -115,7 +115,10 @@ cdef void multiply_spaced_units(
 
 
 cdef Py_ssize_t multiply_in_place(const Product* p) noexcept nogil:
-    """Returns the first strip that is left to do. `p.strips` must be whole blocks."""
+    """Multiplies a few rows by weights that are not packed, as far as whole tiles go.
+
+    It returns the first strip that is left to do. `p.strips` must be whole blocks.
+    """
     cdef const Weights* weights = p.b.unpacked
     if p.rows > FEW_ROWS or p.b.depth < LANES or p.a_step != 1 or weights.depth_stride != 1:
         return p.strips.start

@@ -9,7 +9,7 @@ cdef inline PackedMatrix take_transposed(Arena* arena, const Weights* weights) n
 
 
 cdef void fill_transposed(const Weights* weights, Rows target, Range strips) noexcept nogil:
-    """Some strips, as reals."""
+    """Fills some strips of the transposed weights, as reals."""
     cdef Py_ssize_t output_strip, strip, count
     cdef Range rows
     cdef real* square

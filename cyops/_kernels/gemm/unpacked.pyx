@@ -8,12 +8,18 @@ cdef enum:
 
 
 cdef inline Py_ssize_t panel_width(const PackedMatrix* matrix) noexcept nogil:
-    """The reals that `with_panel` needs. They would not fit on a small thread's stack."""
+    """The width of the space that `with_panel` needs, in reals; 0 for a packed matrix.
+
+    That space would not fit on a small thread's stack.
+    """
     return UNPACKED_VECTORS * LANES if matrix.format == UNPACKED_FORMAT else 0
 
 
 cdef inline PackedMatrix with_panel(const PackedMatrix* matrix, Rows space) noexcept nogil:
-    """Any matrix, ready for one thread's products. An unpacked one packs into `space`."""
+    """Returns the matrix, ready for one thread's products.
+
+    If it is unpacked, each product packs one panel at a time into `space`.
+    """
     cdef PackedMatrix ready = matrix[0]
     if matrix.format == UNPACKED_FORMAT:
         ready.strips = space

@@ -26,7 +26,10 @@ cdef struct Weights:
 
 
 cdef Weights describe_weights(matrix, Py_ssize_t units, tuple gate_order):
-    """Of a `Quantized`, or an array in C or Fortran order. `gate_order` says where each gate is."""
+    """Describes a `Quantized`, or an array in C or Fortran order, without copying it.
+
+    `gate_order` says where each gate is.
+    """
     cdef Weights weights
     cdef Py_buffer source
     cdef Py_ssize_t rows, gate
@@ -57,7 +60,10 @@ cdef Weights describe_weights(matrix, Py_ssize_t units, tuple gate_order):
 
 
 cdef inline void leave_unpacked(Weights* weights) noexcept:
-    """Before `place_weights`, for weights that will be used once. `weights` must then not move."""
+    """Marks weights that will be used only once, so that they are not packed beforehand.
+
+    Call it before `place_weights`. `weights` must then not move.
+    """
     if weights.packed.format == REAL_FORMAT:
         weights.packed.format = UNPACKED_FORMAT
 
@@ -69,7 +75,10 @@ cdef inline void round_gradients(Weights* weights) noexcept:
 
 
 cdef inline bint round_weights(Weights* weights, int threads) noexcept:
-    """Likewise for the forward product, before `place_weights`. Returns whether it takes shorts."""
+    """Makes the forward product take shorts if it is deep enough to gain, and says if it does.
+
+    Call it before `place_weights`.
+    """
     if weights.depth < LEAST_ROUNDED_DEPTH:
         return False
     weights.packed.format = SHORT_FORMAT
@@ -93,7 +102,10 @@ cdef void place_weights(Weights* weights, Arena* arena, bint biased) noexcept:
 
 
 cdef void place_joined(Weights* first, Weights* second, Arena* arena, bint biased) noexcept:
-    """Of reals, as one matrix: `first_rows` of the first may go on into the second."""
+    """Lays out two matrices of reals as one, so that one product can run through both.
+
+    `first_rows` of the first may then go on into the second.
+    """
     first.depth += second.depth
     place_weights(first, arena, biased)
     first.depth -= second.depth
@@ -120,7 +132,7 @@ cdef inline Py_ssize_t packed_column(const Weights* weights, int gate, size_t un
 cdef inline void fill_from_weights(
     const Weights* weights, real* target, Py_ssize_t strip, Range terms
 ) noexcept nogil:
-    """A part of a strip's depth."""
+    """Packs the rows `terms` of one strip into `target`, from the weights' source."""
     cdef Range rows = source_rows(weights, strip)
     fill_strip(
         target,

@@ -37,7 +37,10 @@ cdef Allocation remove_spare(int index) noexcept:
 
 
 cdef Allocation acquire(size_t size) noexcept:
-    """A spare that is not much too large, or else a new one. NULL if memory has run out."""
+    """Returns a spare allocation that is not much too large, or else a new one.
+
+    Its pointer is NULL if memory has run out.
+    """
     global bytes_in_use, spare_limit
     if size < SMALLEST_SPARE:
         return Allocation(malloc(size), size)

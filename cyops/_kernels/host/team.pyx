@@ -44,7 +44,10 @@ def insist_on_threads(bint insist):
 
 
 cdef inline bint works_alone(int threads) noexcept nogil:
-    """A region costs 2 microseconds even when serial, so one thread runs without it."""
+    """Whether a call should run on the calling thread, without a parallel region.
+
+    A region costs 2 microseconds even when it has one thread.
+    """
     return threads == 1 or (wall_seconds() < this_thread.alone_until and not is_insistent)
 
 
@@ -88,7 +91,7 @@ cdef void run_team(TeamWork work, void* job, int threads) noexcept nogil:
     cdef atomic_llong worked = 0
     cdef double start = wall_seconds()
     cdef int thread
-    # Chunks of one are dealt out in the order of the threads, so each gets its own number.
+    # The turns are dealt out singly, in the order of the threads, so each gets its own number.
     for thread in prange(threads, num_threads=threads, schedule="static", chunksize=1):
         run_member(work, job, thread, &worked)
     judge_team(start, 1e-9 * atomic_load(&worked))

@@ -30,7 +30,10 @@ cdef inline void keep_operand(
 
 
 cdef inline void clear_filling(const Weights* weights, real* deltas, Range blocks) noexcept nogil:
-    """An infinite input makes the lanes past the last unit NaN, which a product would spread."""
+    """Zeroes the deltas in the lanes past the last unit.
+
+    An infinite input makes those lanes NaN, which a product would spread.
+    """
     cdef Py_ssize_t used = weights.units - (blocks.stop - 1) * LANES
     cdef Py_ssize_t strip
     cdef real* last
@@ -72,7 +75,10 @@ cdef void read_step(const Backward* self, EveryNth active, Py_ssize_t step) noex
 cdef inline void prefetch_step(
     const Backward* self, const Sequence* sequence, Py_ssize_t step
 ) noexcept nogil:
-    """Small records of many sequences are too scattered for the CPU to fetch them ahead."""
+    """Prefetches what the backward pass reads for one step, if its record is small.
+
+    Small records of many sequences are too scattered for the CPU to fetch them ahead.
+    """
     cdef Py_ssize_t size = self.cell.record_size
     cdef Py_ssize_t row = row_of(self.batch, sequence, step, self.cell.reverse)
     if size * sizeof(real) <= MOST_PREFETCHED_BYTES:

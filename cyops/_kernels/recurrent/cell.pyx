@@ -114,7 +114,10 @@ cdef inline vec saved_candidate(
 
 
 cdef inline void emit(const Cell* cell, real* result, Py_ssize_t unit, vec v) noexcept nogil:
-    """Into a caller's array. Among the arithmetic, a store that misses the cache costs little."""
+    """Stores a vector of units in a caller's array, unless that is NULL.
+
+    Cells call it amid their arithmetic, where a store that misses the cache costs little.
+    """
     if result != NULL:
         store_up_to(result + unit, cell.units - unit, v)
 
@@ -125,6 +128,10 @@ cdef inline void set_state(const Cell* cell, ForwardRow row, Py_ssize_t unit, ve
 
 
 cdef inline void prefetch_upcoming(Upcoming rows, Py_ssize_t block) noexcept nogil:
-    """Among the arithmetic, which hides the wait. All at once, they would stall the core."""
+    """Prefetches one block's share of the rows that come next.
+
+    Cells call it amid their arithmetic, which hides the wait. Fetching whole rows at once would
+    stall the core.
+    """
     prefetch_to_l2(rows.x + block * rows.x_per_block)
     prefetch_to_l2(rows.y + block * LANES)

@@ -5,7 +5,7 @@
 cdef inline Py_ssize_t step_in_chunk(
     const Cell* cell, Py_ssize_t rows, Py_ssize_t done, Py_ssize_t active
 ) noexcept nogil:
-    """Where a chunk of `rows` has the step that follows `done` rows.
+    """The first row, in a chunk of `rows`, of the step that follows `done` rows.
 
     A reverse cell's steps lie last to first, so that time-major input is in order either way.
     """

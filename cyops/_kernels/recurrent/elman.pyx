@@ -37,7 +37,7 @@ cdef inline void elman_backward(
 cdef inline void elman_record(
     const Cell* cell, real* record, const real* old_h, const real* h
 ) noexcept nogil:
-    """What a step with a direct activation would have saved, from its states."""
+    """Writes the record that a step with a direct activation would have saved, from its states."""
     cdef Range blocks = Range(0, ceil_div(cell.units, LANES))
     load_blocks(record, h, blocks, cell.units)
     load_blocks(record + cell.saved_h, old_h, blocks, cell.units)

@@ -14,7 +14,10 @@ cdef enum:
 cdef inline Py_ssize_t rows_ahead(
     const Forward* self, Py_ssize_t step, Py_ssize_t steps
 ) noexcept nogil:
-    """From a step's row to a later one's, for prefetching. Exact for the longest sequence."""
+    """The distance in rows from a step to a later one, for prefetching.
+
+    It is exact only for the longest sequence.
+    """
     cdef const Sequence* longest = self.batch.sequences
     cdef Py_ssize_t later = min(step + steps, longest.length - 1)
     cdef bint reverse = self.cell.reverse
@@ -25,7 +28,10 @@ cdef void finish_rows(
     const Forward* self, int phase, Rows z, Rows product, Rows out, Py_ssize_t active,
     Py_ssize_t step, Range blocks,
 ) noexcept nogil:
-    """The cell's function, on a few rows at a time: one small row would leave the CPU waiting."""
+    """Applies the cell's function to a step's products.
+
+    It takes a few rows at a time, as one small row would leave the CPU waiting.
+    """
     cdef Batch batch = self.batch[0]
     cdef Direction io = self.io[0]
     cdef bint reverse = self.cell.reverse, is_projected = self.cell.is_projected
@@ -84,7 +90,7 @@ cdef void forward_phase(
 
 
 cdef void write_step(const Forward* self, Py_ssize_t active, Py_ssize_t step) noexcept nogil:
-    """What the cell does not write itself: a projected output, and the tape's previous state."""
+    """Writes what the cell's function does not: a projected output, and the tape's previous h."""
     cdef const Cell* cell = self.cell
     cdef const Sequence* sequence
     cdef Py_ssize_t i

@@ -88,7 +88,11 @@ cdef inline real* y_of(
 cdef inline real* trace_of(
     const Forward* self, const Sequence* sequence, Py_ssize_t step
 ) noexcept nogil:
-    """The trace gets the cell state on the row of its input, or else h, in step order."""
+    """The row of the trace that this step writes, or NULL if there is no trace.
+
+    A cell state goes on the row of its input. A cell without one traces h, in the order in which
+    the steps are run.
+    """
     if self.io.trace.data == NULL:
         return NULL
     cdef bint reverse = self.cell.reverse and self.cell.traits.has_cell_state

@@ -139,7 +139,10 @@ cdef inline void gru_update_backward(
 cdef inline void gru_forward(
     const Cell* cell, bint defaults, int phase, const ForwardRow* rows, int count, Range blocks
 ) noexcept nogil:
-    """A loop for each function, so that its constants stay in registers."""
+    """Applies one phase of the GRU to some rows.
+
+    Each function has a loop of its own, so that its constants stay in registers.
+    """
     cdef Py_ssize_t block
     cdef ForwardRow row
     if not cell.traits.late_gates:

@@ -43,7 +43,7 @@ cdef inline void backward_by_kind(
 cdef void cell_forward(
     const Cell* cell, int phase, const ForwardRow* rows, int count, Range blocks
 ) noexcept nogil:
-    """What follows the product of `phase`."""
+    """Applies the elementwise function that follows the product of `phase`."""
     if has_defaults(cell):
         forward_by_kind(cell, True, phase, rows, count, blocks)
     else:
@@ -53,7 +53,7 @@ cdef void cell_forward(
 cdef void cell_backward(
     const Cell* cell, int phase, const BackwardRow* row, Range blocks
 ) noexcept nogil:
-    """What precedes the backward product of `phase`."""
+    """Makes the deltas that the backward product of `phase` takes."""
     if has_defaults(cell):
         backward_by_kind(cell, True, phase, row[0], blocks)
     else:

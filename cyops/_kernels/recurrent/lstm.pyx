@@ -60,7 +60,10 @@ cdef inline void lstm_output(
 cdef inline void lstm_forward(
     const Cell* cell, bint defaults, const ForwardRow* rows, int count, Range blocks
 ) noexcept nogil:
-    """In two loops, whose chains are short enough for the CPU to overlap several."""
+    """Applies the LSTM's function to some rows.
+
+    It takes two loops, whose chains of operations are short enough for the CPU to overlap several.
+    """
     cdef Py_ssize_t block
     cdef ForwardRow row
     for row in rows[:count]:

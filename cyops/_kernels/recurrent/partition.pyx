@@ -44,7 +44,7 @@ cdef inline double work_per_row(const Cell* cell, int first_matrix) noexcept nog
 
 
 cdef inline double layer_work(const Cell* cell, const Batch* batch) noexcept nogil:
-    """Vector operations for one direction."""
+    """Estimates the vector operations of one direction of a layer."""
     cdef Py_ssize_t rows = max(batch.rows, ROWS_PER_LOAD * batch.sequences[0].length)
     if panel_width(&cell.weights[INPUT].packed):  # the weights are not packed yet
         rows += ROWS_PER_PACKING
@@ -62,7 +62,10 @@ cdef inline Workload workload_of(
 
 
 cpdef Assignment assign(Workload work, int thread, int threads) noexcept nogil:
-    """A pure function, so each thread can work out its own part."""
+    """Returns a thread's directions, group and place in that group.
+
+    It is a pure function, so each thread can work out its own part.
+    """
     cdef Assignment part = Assignment(Range(0, work.directions), 0, 1, 0, 1)
     if threads == 1:
         return part
@@ -105,7 +108,7 @@ cdef inline Range own_blocks(const Assignment* part, Py_ssize_t units) noexcept 
 
 
 cdef inline EveryNth own_sequences(const Assignment* part, Range sequences) noexcept nogil:
-    """Those that fall to this group. Taking turns gives each group long and short ones."""
+    """The sequences of this thread's group. Groups take turns, so each gets long and short ones."""
     cdef Py_ssize_t first = sequences.start + part.group
     return EveryNth(first, part.groups, ceil_div(sequences.stop - first, part.groups))
 

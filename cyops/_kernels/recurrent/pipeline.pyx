@@ -65,7 +65,10 @@ cdef size_t place_pipeline(Pipeline* self, char* memory) noexcept nogil:
 
 
 cdef void run_stage(void* given, Py_ssize_t index, int thread) noexcept nogil:
-    """Tasks are numbered along the diagonals, so each needs only some that were taken before it."""
+    """Runs one stage of one layer.
+
+    Tasks are numbered along the diagonals, so each needs only some that were taken before it.
+    """
     cdef const Pipeline* self = <Pipeline*>given
     cdef Py_ssize_t layer = index % self.layers
     cdef Py_ssize_t stage = index // self.layers - layer

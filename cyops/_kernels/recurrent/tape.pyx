@@ -9,7 +9,7 @@ cdef inline real* record_of(Rows tape, const Sequence* sequence, Py_ssize_t step
 
 
 cdef inline Rows tape_rows(View tape, const Cell* cell, const Batch* batch, Py_ssize_t number):
-    """The records of a stack's cell of this number. Those of all its cells have one size."""
+    """The records of cell `number` of a stack. All cells of a stack have records of one size."""
     if tape.data == NULL:
         return Rows(NULL, 0)
     return Rows(<real*>tape.data + number * batch.rows * cell.record_size, cell.record_size)

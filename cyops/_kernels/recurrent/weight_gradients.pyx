@@ -11,7 +11,11 @@ def padded_width(Py_ssize_t width):
 
 
 cdef list new_gradients(PackedCell packed, bint needed, bint is_idle):
-    """As in `CellWeights`. The driver adds to biases, and writes matrices if it runs."""
+    """Allocates the weights' gradients, in the order of `CellWeights`.
+
+    Vectors start as zeros, as the driver adds to them. It overwrites the matrices, unless
+    `is_idle`.
+    """
     cdef list gradients = []
     for weight in packed.weights:
         if weight is None or not needed:
@@ -25,7 +29,7 @@ cdef list new_gradients(PackedCell packed, bint needed, bint is_idle):
 
 
 cdef object trimmed(list gradients, PackedCell packed):
-    """As `CellWeights` of the weights' own shapes."""
+    """Returns the gradients as `CellWeights`, without the columns that fill out their rows."""
     cdef Py_ssize_t index
     for index, weight in enumerate(packed.weights):
         if weight is not None and gradients[index].shape != weight.shape:

@@ -87,7 +87,10 @@ cdef inline void clear_paths(BeamPrefix* prefix) noexcept nogil:
 
 
 cdef bint start_beam(BeamState* beam, const Scoring* rules) noexcept nogil:
-    """Like every function here that returns a bint, it fails only for lack of memory."""
+    """Gives the beam its one empty prefix.
+
+    Like every function here that returns a bint, it fails only for lack of memory.
+    """
     beam.rules = rules
     if not make_room(&beam.prefixes, 1, sizeof(BeamPrefix)):
         return False
@@ -103,7 +106,7 @@ cdef bint start_beam(BeamState* beam, const Scoring* rules) noexcept nogil:
 
 
 cdef bint copy_beam(BeamState* copy, const BeamState* beam) noexcept nogil:
-    """Of a beam that has started. Even after a failure, `copy` can be freed."""
+    """Copies a beam that has started. Even after a failure, `copy` can be freed."""
     copy[0] = beam[0]
     copy.prefixes = copy.trail.marks = copy.tokens = copy.numbers = copy.index = Growable(NULL, 0)
     return (
@@ -122,7 +125,7 @@ cdef void free_beam(BeamState* beam) noexcept nogil:
 
 
 cdef inline bint index_room(BeamState* beam, Py_ssize_t count) noexcept nogil:
-    """So that `clear_index` may be called for this many."""
+    """Makes room in the index, so that `clear_index` may be called for `count` items."""
     return count < 1 << 28 and make_room(&beam.index, 8 * count, sizeof(int32_t))
 
 

@@ -21,7 +21,10 @@ cdef struct NgramTables:
 
 
 cdef inline uint32_t byte_bit(uint8_t byte) noexcept nogil:
-    """For the sets of bytes that may follow a prefix, which spare most failing look-ups."""
+    """A byte's bit in a set of the bytes that may follow a prefix.
+
+    Those sets spare most of the look-ups that would fail.
+    """
     return 1U << byte % 32
 
 

@@ -66,7 +66,10 @@ cdef void free_outcomes(OutcomeList* found) noexcept nogil:
 
 
 cdef list words_of(const Scoring* rules, const BeamOutcome* outcome, word_type):
-    """A word takes its rows and its confidence from the labels that give it letters."""
+    """Returns the words of an outcome.
+
+    A word takes its rows and its confidence from the labels that give it letters.
+    """
     cdef const int64_t* offsets = rules.spelling_offsets
     cdef const LabelMark* mark
     cdef Py_ssize_t size = 0, i, at

@@ -13,7 +13,7 @@ cdef enum:
 
 
 cdef double nth_largest(double* values, Py_ssize_t count, Py_ssize_t n) noexcept nogil:
-    """Counted from 0. Reorders the values."""
+    """Returns the value of rank `n`, where 0 is the largest. It reorders the values."""
     cdef Py_ssize_t above, equal, i
     cdef double pivot, value
     while True:
@@ -94,7 +94,7 @@ cdef void drop_stale_variants(BeamState* beam, double* ranks) noexcept nogil:
 
 
 cdef Py_ssize_t find_fallback(BeamState* beam) noexcept nogil:
-    """Its number, or that of the best prefix if there is none."""
+    """The number of the best prefix at which the text may end, or 0 if there is none."""
     cdef BeamPrefix* prefixes = prefixes_of(beam)
     cdef Py_ssize_t fallback = 0, i
     cdef double score = -INFINITY
@@ -106,7 +106,10 @@ cdef Py_ssize_t find_fallback(BeamState* beam) noexcept nogil:
 
 
 cdef void narrow_beam(BeamState* beam, double* ranks, Py_ssize_t fallback) noexcept nogil:
-    """A quarter of the places go to the best prefixes, the rest to the best but for variants."""
+    """Sets the rank of each prefix that loses its place in the beam to -inf.
+
+    A quarter of the places go to the best prefixes, and the rest to the best that are not variants.
+    """
     cdef Py_ssize_t count = beam.count, places = beam.rules.beam, i
     cdef Cutoff best = cutoff_of(ranks, count, (places + 3) // 4, ranks + count)
     index_futures(beam)

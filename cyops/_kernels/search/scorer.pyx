@@ -146,13 +146,16 @@ cdef inline bint may_end(const Scoring* rules, TextState* text) noexcept nogil:
 
 
 cdef inline void break_character(TextState* text) noexcept nogil:
-    """The open character's bytes show as one U+FFFD, whichever they were."""
+    """Ends an unfinished UTF-8 character. Its bytes show as one U+FFFD, whichever they were."""
     text.shown = hash_byte(hash_byte(hash_byte(text.character.shown_before, 0xEF), 0xBF), 0xBD)
     text.character.missing = 0
 
 
 cdef inline void show_byte(TextState* text, uint8_t byte) noexcept nogil:
-    """The ranges are UTF-8's. A byte that cannot start a character opens one that none goes on."""
+    """Adds a byte to the text as it will be shown, by the rules of UTF-8.
+
+    A byte that cannot start a character opens one that no byte can continue.
+    """
     cdef OpenCharacter* character = &text.character
     if character.missing and not character.lowest <= byte <= character.highest:
         break_character(text)
@@ -273,7 +276,7 @@ cdef inline double most_gain(
 
 
 cdef double end_text(const Scoring* rules, TextState* text) noexcept nogil:
-    """The gain from ending the sentence here."""
+    """Closes the last word, and returns what the score gains if the sentence ends here."""
     cdef double gain = close_word(rules, text) - text.promise
     if rules.model:
         gain += rules.lm_weight * end_log_prob(rules.model, &text.history)

@@ -21,7 +21,7 @@ cdef struct LabelTrail:
 
 
 cdef inline bint make_room(Growable* array, Py_ssize_t count, size_t item_size) noexcept nogil:
-    """Whether there is now room for `count` items."""
+    """Grows the array to hold `count` items. Returns False if memory has run out."""
     cdef void* data
     if count > array.capacity:
         data = realloc(array.data, (count + count // 2) * item_size)
@@ -42,7 +42,7 @@ cdef bint copy_items(
 
 
 cdef inline int64_t leave_mark(LabelTrail* trail, const LabelMark* mark) noexcept nogil:
-    """There must be room."""
+    """Adds a mark to the trail, which must have room. Returns its number, or -1 for no label."""
     if mark.label < 0:
         return -1
     (<LabelMark*>trail.marks.data)[trail.count] = mark[0]

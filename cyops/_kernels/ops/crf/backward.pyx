@@ -15,7 +15,10 @@ cdef inline void crf_add_row(
 cdef inline void crf_write_marginals(
     real* target, real* marginals, real scale, Py_ssize_t tags
 ) noexcept nogil:
-    """They are first made to sum to 1 again, or rounding would add up along a sequence."""
+    """Rescales a step's marginals to sum to 1, and writes them out.
+
+    Without that, rounding errors would add up along a sequence.
+    """
     cdef vec v, total = splat(0)
     cdef Py_ssize_t i
     for i from 0 <= i < tags by LANES:
@@ -32,7 +35,10 @@ cdef void crf_return_mended(
     const CrfScores* scores, const CrfGroup* group, int n, const real* sums,
     const real* earlier_logs, real scale,
 ) noexcept nogil:
-    """The shares in a mended sum come from the logarithms again."""
+    """Sends marginals back through the sums that the forward pass made again from logarithms.
+
+    The terms' shares in such a sum come from the logarithms too.
+    """
     cdef Py_ssize_t tags = scores.tags, tag, i
     cdef real* mended = row_at(group.mended, n)
     cdef real marginal
@@ -50,7 +56,7 @@ cdef void crf_step_back(
     const CrfScores* scores, const CrfGroup* group, Py_ssize_t first, Rows earlier_logs, int active,
     const real* scales,
 ) noexcept nogil:
-    """From the marginals of the step whose rows start at `first` to those of the one before."""
+    """Turns the marginals of the step whose rows start at `first` into those of the one before."""
     cdef Rows sums = rows_from(group.sums, first, 1)
     cdef Py_ssize_t tags = scores.tags, i
     cdef vec v, least = splat(1)
@@ -83,7 +89,8 @@ cdef void crf_step_back(
 
 
 cdef void crf_add_pairs(const CrfScores* scores, const CrfGroup* group) noexcept nogil:
-    """How often each transition is expected, from one product over all steps but the first."""
+    """Adds up how often each transition is expected, in one product over all steps but the first.
+    """
     cdef Py_ssize_t tags = scores.tags, tag, i
     cdef PackedMatrix before = first_rows(&group.before, group.rows - group.count)
     cdef Product product = Product(
@@ -113,7 +120,10 @@ cdef void crf_subtract_path(
 
 
 cdef void crf_backward(const CrfJob* job, const CrfGroup* group) noexcept nogil:
-    """A sequence whose result is not finite has no marginals, and adds to no shared gradient."""
+    """Computes a group's marginals and gradients, from the last step to the first.
+
+    A sequence whose result is not finite has no marginals, and adds to no shared gradient.
+    """
     cdef const CrfScores* scores = &job.scores
     cdef Py_ssize_t tags = scores.tags, step, slot, first = group.rows
     cdef real scales[CRF_GROUP]

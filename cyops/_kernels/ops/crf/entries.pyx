@@ -47,7 +47,7 @@ cdef void crf_task(void* given, Py_ssize_t task, int thread) noexcept nogil:
 
 
 cdef void crf_prepare(void* given, Py_ssize_t _task, int _thread) noexcept nogil:
-    """A task, so as to run in the kernels' floating-point mode."""
+    """Fills the job's scores. It is a task so that it runs in the kernels' floating-point mode."""
     crf_fill_scores(&(<CrfJob*>given).scores, (<CrfJob*>given).best)
 
 

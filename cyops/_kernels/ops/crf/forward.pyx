@@ -34,7 +34,10 @@ cdef void crf_sum_step(
 cdef inline void crf_best_step(
     const CrfScores* scores, real* sums, const real* earlier_logs
 ) noexcept nogil:
-    """The same with maxima in place of sums. Four chains of them hide each other's delay."""
+    """For each tag, finds the best score of a transition into it from `earlier_logs`.
+
+    It keeps four chains of maxima, which hide each other's delay.
+    """
     cdef Py_ssize_t tags = scores.tags, strip, tag
     cdef const real* weights
     cdef vec best[4]
@@ -74,7 +77,11 @@ cdef inline real crf_emit(
 cdef inline void crf_rescale(
     real* logs, real* probabilities, real peak, Py_ssize_t tags, bint best
 ) noexcept nogil:
-    """After a peak that is not finite, which settles the result, a sequence goes on harmlessly."""
+    """Subtracts the peak from a row of logs and, unless `best`, writes their exponentials.
+
+    A peak that is not finite settles the sequence's result. The row is then set to zeros, so that
+    the remaining steps run harmlessly.
+    """
     cdef Py_ssize_t i
     cdef vec v
     for i from 0 <= i < tags by LANES:
@@ -145,7 +152,11 @@ cdef inline void crf_trace_back(
 
 
 cdef void crf_best_paths(const CrfJob* job, CrfGroup* group) noexcept nogil:
-    """Told that a row fits one vector, the compiler drops the loops over vectors."""
+    """Finds the best path of each sequence of a group.
+
+    The branches are alike, but in the first the compiler knows that a row fits one vector, and
+    drops the loops over vectors.
+    """
     cdef CrfScores scores = job.scores
     if 0 < scores.tags <= LANES:
         scores.forward.strip_count = 1

@@ -13,7 +13,7 @@ cdef struct CrfJob:
     real* results        # (sequences,): the best score, or the loss of given tags, or else log Z
     Rows marginals       # like emissions; with given tags, their gradient. May have NULL data
     real* gradients      # (tags + 2, tags): of transitions as (to, from), start and end; or NULL
-    # Those of each task. The tasks do not depend on the threads, so neither does their sum.
+    # Each task's own `gradients`. The tasks do not depend on the threads, so nor does their sum.
     double* partial_sums
     Py_ssize_t group_size
     Py_ssize_t group_rows  # of the first group, which has the longest sequences
@@ -53,7 +53,7 @@ cdef void crf_place_group(CrfGroup* group, const CrfJob* job, Arena* arena) noex
 
 
 cdef inline int crf_active(const CrfGroup* group, Py_ssize_t step) noexcept nogil:
-    """How many of its sequences have this step."""
+    """How many of the group's sequences have this step."""
     cdef int active = group.count
     while active > 0 and group.sequences[active - 1].length <= step:
         active -= 1
@@ -63,7 +63,7 @@ cdef inline int crf_active(const CrfGroup* group, Py_ssize_t step) noexcept nogi
 cdef inline real* crf_row(
     const CrfJob* job, Rows rows, const Sequence* sequence, Py_ssize_t step
 ) noexcept nogil:
-    """In an array of the caller's."""
+    """The row of a sequence's step, in one of the caller's arrays."""
     return row_at(rows, row_of(job.batch, sequence, step, False))
 
 

@@ -18,12 +18,12 @@ cdef struct CrfScores:
 
 
 cdef inline vec nan_as_infinity(vec v) noexcept nogil:
-    """So that a maximum shows it."""
+    """Replaces NaN with +inf, so that a maximum cannot pass over it."""
     return if_less(v, splat(INFINITY), v, splat(INFINITY))
 
 
 cdef inline real crf_peak(vec peaks, Py_ssize_t tags) noexcept nogil:
-    """The largest lane, with NaN for +inf."""
+    """Returns the largest lane, or NaN if that is +inf."""
     cdef real peak = max_of_first(peaks, tags)
     return peak if peak < INFINITY else NAN
 
@@ -78,7 +78,10 @@ cdef void crf_fill_scores(const CrfScores* scores, bint best) noexcept nogil:
 cdef double crf_softmax(
     real* shares, const real* logs, const real* scores, Py_ssize_t tags
 ) noexcept nogil:
-    """Of logs + scores. Returns their log-sum-exp; if that is not finite, the shares are 0."""
+    """Writes softmax(logs + scores) to `shares`, and returns the log-sum-exp.
+
+    If that is not finite, the shares are 0.
+    """
     cdef vec v, peaks = splat(-INFINITY), total = splat(0)
     cdef Py_ssize_t i
     for i from 0 <= i < tags by LANES:
@@ -102,7 +105,7 @@ cdef double crf_softmax(
 cdef inline Py_ssize_t crf_argmax(
     const real* logs, const real* scores, Py_ssize_t tags
 ) noexcept nogil:
-    """Of logs + scores. The lowest tag wins a tie."""
+    """The tag for which logs + scores is largest. The lowest tag wins a tie."""
     cdef vec v, best = splat(-INFINITY), place = splat(0)
     cdef Py_ssize_t i
     for i from 0 <= i < tags by LANES:

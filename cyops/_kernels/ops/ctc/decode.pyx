@@ -17,7 +17,7 @@ cdef inline vec ctc_rank(const real* logits, Py_ssize_t left) noexcept nogil:
 
 
 cdef inline Py_ssize_t ctc_best_of_few(const real* x, Py_ssize_t count) noexcept nogil:
-    """Each lane notes where it first met its own largest rank."""
+    """The first class of the largest rank. Each lane notes where it first met its own largest."""
     cdef vec best = ctc_rank(x, count), place = lane_numbers(), rank
     cdef Py_ssize_t i
     for i from LANES <= i < count by LANES:
@@ -28,7 +28,10 @@ cdef inline Py_ssize_t ctc_best_of_few(const real* x, Py_ssize_t count) noexcept
 
 
 cdef inline Py_ssize_t ctc_best_run(const real* x, Py_ssize_t runs) noexcept nogil:
-    """Likewise for whole runs of classes, with one comparison for each run."""
+    """The first run of CTC_RUN classes that holds the largest rank.
+
+    It notes a place only once for each run.
+    """
     cdef vec best = splat(-INFINITY), place = splat(0), rank
     cdef Py_ssize_t run
     cdef int i

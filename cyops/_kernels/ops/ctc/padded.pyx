@@ -24,7 +24,7 @@ cdef struct PaddedCtcJob:
 
 
 cdef inline bint padded_ctc_is_exact(double logarithm) noexcept nogil:
-    """Whether a real holds it, as the exponent of a probability, to well within 1."""
+    """Whether a real can hold this logarithm of a probability with an error well below 1."""
     return fabs(logarithm) < (1e6 if REAL_BITS == 32 else 1e15)
 
 

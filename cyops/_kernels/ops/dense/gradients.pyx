@@ -91,7 +91,7 @@ cdef void multiply_share(void* given, int thread, int threads) noexcept nogil:
 
 
 def dense_deltas(grad_y, slopes, *, deltas, int threads):
-    """NumPy's product would follow the caller's floating-point mode."""
+    """Writes deltas = grad_y * slopes. NumPy would follow the caller's floating-point mode."""
     cdef DeltaJob job = DeltaJob(
         rows_of(grad_y).data, rows_of(slopes).data, rows_of(deltas).data, deltas.size
     )

@@ -55,7 +55,7 @@ cdef inline void add_window(
 
 
 cdef inline Place first_owned(const Windows* windows, Py_ssize_t number) noexcept nogil:
-    """By the thread whose share starts at that window."""
+    """The first input row that belongs to the thread whose share starts at window `number`."""
     if number == windows.count:
         return Place(-1, 0)
     cdef WindowCursor at = WindowCursor(0, 0)

@@ -32,7 +32,10 @@ cdef inline Sequences sequences_in(layout) except *:
 
 
 cdef void describe_windows(Windows* windows, x, given) except *:
-    """From Python's `Windows`. With None, each row of x is a window. The struct must not move."""
+    """Fills the struct from Python's `Windows`. With None, each row of x is a window.
+
+    The struct must not move afterwards, as it may point into itself.
+    """
     cdef View view = view_of(x)
     cdef Py_ssize_t sequence
     windows.x = Rows(<real*>view.data, view.width)

@@ -5,31 +5,33 @@
 #     grad_x         grad_out, last row first  weight
 #     grad_weight    grad_out, last row first  x, last row first
 #
-# A task takes a band of the batch's rows by a panel of its columns. The band falls into chunks,
-# each within one sequence, and a chunk into sweeps: rows that cross the panel together. Rows are
-# read where they lie or, when the cache would serve them badly there, from copies. A row whose
-# first taps reach past the end of its sequence is a chunk of its own, without those taps.
+# The batch's rows are divided into spans, and its columns into pieces. A task takes one piece of
+# one span. It cuts the span into chunks, each within one sequence, and a chunk into sweeps, which
+# are the rows that go through all of the task's columns together.
+#
+# Rows are read where they lie or, when the cache would serve them badly there, from copies. A row
+# whose first taps reach past the end of its sequence is a chunk of its own, without those taps.
 
 cdef enum:
     CONV_SHORT = 8           # a context up to this leaves the time to the memory
     CONV_WIDE = 256          # columns from which a few rows at a time make a worthwhile sweep
-    CONV_WINDOW = 192 << 10  # bytes of a panel's weights and of the rows that one sweep uses
+    CONV_WINDOW = 192 << 10  # bytes of a piece's weights and of the rows that one sweep uses
     CONV_LARGE = 6 << 20     # bytes of an array that is unlikely to stay in any cache
     CONV_MOVE = 16           # multiply-adds that cost as much as moving a vector to memory and back
-    CONV_BAND = 80           # rows that a band needs, beyond its context, to be worth a task
-    CONV_SUMMED = 2048       # rows of grad_weight's sum that one band takes, for its accuracy
-    CONV_BANDS = 16          # the most that narrow rows get, to occupy threads
+    CONV_SPAN = 80           # rows that a span needs, beyond its context, to be worth a task
+    CONV_SUMMED = 2048       # rows of grad_weight's sum that one span takes, for its accuracy
+    CONV_SPANS = 16          # the most that narrow rows get, to occupy threads
     CONV_SAME_SET = 2048     # bytes between rows that fall into one or two sets of the first cache
 
-cdef struct ConvBand:
+cdef struct ConvSpan:
     Py_ssize_t sequence  # where it begins
     Py_ssize_t step
     Py_ssize_t rows
 
 cdef struct ConvScratch:
-    Rows weight  # (context, panel)
-    Rows signal  # (chunk + context, panel)
-    Rows x       # (chunk, panel)
+    Rows weight  # (context, piece_width)
+    Rows signal  # (chunk + context, piece_width)
+    Rows x       # (chunk, piece_width)
 
 cdef struct ConvJob:
     real* signal
@@ -39,18 +41,18 @@ cdef struct ConvJob:
     Py_ssize_t size       # reals in `signal`, and in `x`
     Rows weight           # (context, width)
     Rows grad_weight
-    Rows partial          # (bands * context, width): each band's share of grad_weight
+    Rows partial          # (spans * context, width): each span's share of grad_weight
     bint add_result, add_grad_weight
     const int64_t* lengths
     const int64_t* starts
     Py_ssize_t stride     # reals from one step to the next
     Py_ssize_t width, context, past
-    Py_ssize_t band_count, panels
-    Py_ssize_t panel      # columns, in whole vectors
-    Py_ssize_t chunk      # rows
-    Py_ssize_t sweep      # rows
+    Py_ssize_t span_count, pieces
+    Py_ssize_t piece_width  # columns, in whole vectors
+    Py_ssize_t chunk        # rows
+    Py_ssize_t sweep        # rows
     bint copies, is_large
-    ConvBand* bands
+    ConvSpan* spans
     ConvScratch* scratch  # one for each thread
 
 cdef struct ConvChunk:  # in the order of the correlation
@@ -64,7 +66,7 @@ cdef struct ConvChunk:  # in the order of the correlation
 
 
 cdef inline void conv_copy(Rows target, Rows source, Range rows, Py_ssize_t columns) noexcept nogil:
-    """Fills out the last vector of each row with zeros."""
+    """Copies some rows, and fills out the last vector of each with zeros."""
     cdef Range vectors = Range(0, ceil_div(columns, LANES))
     cdef Py_ssize_t row
     for row in range(rows.start, rows.stop):
@@ -74,7 +76,11 @@ cdef inline void conv_copy(Rows target, Rows source, Range rows, Py_ssize_t colu
 cdef inline void conv_look_ahead(
     const ConvJob* job, const ConvChunk* chunk, Py_ssize_t* ahead
 ) noexcept nogil:
-    """Going backward, a chunk's rows fall but chunks rise, so it looks to the next chunk."""
+    """Sets the two distances, from a row of results, at which to prefetch.
+
+    They lead to the next sweep. In the backward pass the rows of a chunk fall while the chunks
+    rise, so they lead to the next chunk.
+    """
     cdef Py_ssize_t distance = job.sweep * chunk.result.stride
     cdef const real* newest = row_at(chunk.signal, job.context - 1)
     if job.backward:
@@ -136,7 +142,7 @@ cdef inline bint conv_is_plain(const ConvJob* job, const ConvChunk* chunk) noexc
 
 
 cdef inline void conv_plain_chunk(const ConvChunk* chunk) noexcept nogil:
-    """Both of the above in one pass, with the same sums."""
+    """Does `conv_apply_weight` and `conv_add_to_partial` in one pass, with the same sums."""
     cdef Correlation sums
     sums.result = chunk.result
     sums.taps = chunk.weight
@@ -147,19 +153,19 @@ cdef inline void conv_plain_chunk(const ConvChunk* chunk) noexcept nogil:
 
 
 cdef inline Py_ssize_t conv_cut_chunk(
-    const ConvJob* job, ConvBand band, ConvChunk* chunk
+    const ConvJob* job, ConvSpan span, ConvChunk* chunk
 ) noexcept nogil:
-    """Sizes the band's next chunk, and returns the step where its signal starts."""
-    cdef Py_ssize_t length = job.lengths[band.sequence], left = length - band.step, origin, skipped
+    """Sizes the span's next chunk, and returns the step where its signal starts."""
+    cdef Py_ssize_t length = job.lengths[span.sequence], left = length - span.step, origin, skipped
     if job.backward:
-        chunk.results = max(1, min(job.chunk, left - job.past, band.rows))
-        origin = band.step + chunk.results - 1 + job.past
+        chunk.results = max(1, min(job.chunk, left - job.past, span.rows))
+        origin = span.step + chunk.results - 1 + job.past
         skipped = max(0, origin - (length - 1))
         origin -= skipped
     else:
-        skipped = max(0, job.past - band.step)
-        chunk.results = 1 if skipped else min(job.chunk, left, band.rows)
-        origin = band.step - job.past + skipped
+        skipped = max(0, job.past - span.step)
+        chunk.results = 1 if skipped else min(job.chunk, left, span.rows)
+        origin = span.step - job.past + skipped
     chunk.taps = job.context - skipped
     chunk.rows = min(
         chunk.results + chunk.taps - 1, origin + 1 if job.backward else length - origin
@@ -170,30 +176,31 @@ cdef inline Py_ssize_t conv_cut_chunk(
 cdef void conv_task(void* shared, Py_ssize_t index, int thread) noexcept nogil:
     cdef const ConvJob* job = <ConvJob*>shared
     cdef const ConvScratch* scratch = job.scratch + thread
-    cdef ConvBand band = job.bands[index // job.panels]
-    cdef Range panel = piece(job.width, job.panel, index % job.panels)
+    cdef ConvSpan span = job.spans[index // job.pieces]
+    cdef Range columns = piece(job.width, job.piece_width, index % job.pieces)
     cdef Py_ssize_t stride = -job.stride if job.backward else job.stride
     cdef Py_ssize_t origin, first, start, at, highest, k
     cdef Rows partial = Rows(NULL, 0)
     cdef ConvChunk chunk
-    chunk.columns = panel.stop - panel.start
+    chunk.columns = columns.stop - columns.start
     chunk.x = chunk.partial = partial
     conv_copy(
-        scratch.weight, columns_from(job.weight, panel.start), Range(0, job.context), chunk.columns
+        scratch.weight, columns_from(job.weight, columns.start), Range(0, job.context),
+        chunk.columns,
     )
     if job.backward:
-        partial = rows_from(job.partial, index // job.panels * job.context, 1)
-        partial.data += panel.start
+        partial = rows_from(job.partial, index // job.pieces * job.context, 1)
+        partial.data += columns.start
         for k in range(job.context):
             memset(row_at(partial, k), 0, chunk.columns * sizeof(real))
-    while band.rows > 0:
-        if band.step == job.lengths[band.sequence]:
-            band.sequence += 1
-            band.step = 0
+    while span.rows > 0:
+        if span.step == job.lengths[span.sequence]:
+            span.sequence += 1
+            span.step = 0
             continue
-        origin = conv_cut_chunk(job, band, &chunk)
-        first = band.step + chunk.results - 1 if job.backward else band.step
-        start = job.starts[band.sequence] * job.width + panel.start
+        origin = conv_cut_chunk(job, span, &chunk)
+        first = span.step + chunk.results - 1 if job.backward else span.step
+        start = job.starts[span.sequence] * job.width + columns.start
         at = start + origin * job.stride
         chunk.signal = Rows(job.signal + at, stride)
         chunk.result = Rows(job.result + start + first * job.stride, stride)
@@ -210,31 +217,31 @@ cdef void conv_task(void* shared, Py_ssize_t index, int thread) noexcept nogil:
             conv_apply_weight(job, &chunk, scratch)
             if job.backward:
                 conv_add_to_partial(job, &chunk, scratch)
-        band.step += chunk.results
-        band.rows -= chunk.results
+        span.step += chunk.results
+        span.rows -= chunk.results
 
 
 cdef void conv_own_tasks(void* shared, int thread, int threads) noexcept nogil:
-    """The same rows on every call, so that a core finds them in its own cache."""
+    """Runs a fixed share of the tasks, so that a core finds its rows in its cache on each call."""
     cdef const ConvJob* job = <ConvJob*>shared
-    cdef Range tasks = share(job.band_count * job.panels, thread, threads)
+    cdef Range tasks = share(job.span_count * job.pieces, thread, threads)
     cdef Py_ssize_t index
     for index in range(tasks.start, tasks.stop):
         conv_task(shared, index, thread)
 
 
-cdef void conv_sum_bands(void* shared, Py_ssize_t k, int thread) noexcept nogil:
-    """Finishes row `k` of grad_weight, adding the bands in order."""
+cdef void conv_sum_spans(void* shared, Py_ssize_t k, int thread) noexcept nogil:
+    """Finishes row `k` of grad_weight, adding the spans in order."""
     cdef const ConvJob* job = <ConvJob*>shared
     cdef Rows shares = rows_from(job.partial, k, job.context)
     cdef real* target = row_at(job.grad_weight, k)
-    cdef Py_ssize_t i, band, left
+    cdef Py_ssize_t i, span, left
     cdef vec total
     for i from 0 <= i < job.width by LANES:
         left = job.width - i
         total = load_up_to(shares.data + i, left, 0)
-        for band in range(1, job.band_count):
-            total = total + load_up_to(row_at(shares, band) + i, left, 0)
+        for span in range(1, job.span_count):
+            total = total + load_up_to(row_at(shares, span) + i, left, 0)
         if job.add_grad_weight:
             total = load_up_to(target + i, left, 0) + total
         store_up_to(target + i, left, total)
@@ -246,45 +253,45 @@ cdef int conv_divide(ConvJob* job, Py_ssize_t rows, int threads) noexcept nogil:
     cdef double work = <double>rows * strips * (context + CONV_MOVE)
     threads = useful_threads(threads, 2 * work if job.backward else work)
 
-    # Chunks and bands fix the order of grad_weight's sum, so only the sizes may decide them there.
-    # Narrow rows need bands to occupy threads, and long batches need them to keep the sum accurate.
+    # Chunks and spans fix the order of grad_weight's sum, so only the sizes may decide them there.
+    # Narrow rows need spans to occupy threads, and long batches need them to keep the sum accurate.
     cdef bint wide = job.width >= CONV_WIDE
     if wide and context <= CONV_SHORT:  # few rows at a time, which the hardware can follow
         job.sweep = CONV_TILE // 2
         job.chunk = job.sweep if context <= CONV_TAPS else CONV_TILE
-    else:  # four times the context, as each chunk reads that many rows again, within 1 to 5 bands
-        job.chunk = min(max(4 * context, CONV_BAND), 5 * CONV_BAND)
+    else:  # four times the context, as each chunk reads that many rows again, within bounds
+        job.chunk = min(max(4 * context, CONV_SPAN), 5 * CONV_SPAN)
         job.chunk -= job.chunk % (2 * CONV_TILE)
         job.sweep = 2 * CONV_TILE if wide else job.chunk
     job.chunk = min(job.chunk, rows)
-    cdef Py_ssize_t bands = threads
+    cdef Py_ssize_t spans = threads
     if job.backward:
-        bands = CONV_BANDS * CONV_WIDE // max(job.width, <Py_ssize_t>CONV_WIDE)
-    job.band_count = max(1, min(bands, rows // (CONV_BAND + context)))
+        spans = CONV_SPANS * CONV_WIDE // max(job.width, <Py_ssize_t>CONV_WIDE)
+    job.span_count = max(1, min(spans, rows // (CONV_SPAN + context)))
     if job.backward:
-        job.band_count = max(job.band_count, rows // (CONV_SUMMED + 16 * context))
+        job.span_count = max(job.span_count, rows // (CONV_SUMMED + 16 * context))
 
     cdef Py_ssize_t window_rows = 2 * (context + 2 * CONV_TILE)
-    cdef Py_ssize_t panels = max(
-        ceil_div(strips * window_rows * sizeof(vec), CONV_WINDOW), ceil_div(threads, job.band_count)
+    cdef Py_ssize_t pieces = max(
+        ceil_div(strips * window_rows * sizeof(vec), CONV_WINDOW), ceil_div(threads, job.span_count)
     )
-    job.panel = ceil_div(strips, panels) * LANES
-    job.panels = ceil_div(job.width, job.panel)
+    job.piece_width = ceil_div(strips, pieces) * LANES
+    job.pieces = ceil_div(job.width, job.piece_width)
 
     job.copies = context > CONV_SHORT and job.stride * sizeof(real) % CONV_SAME_SET == 0
     job.is_large = rows * job.width * sizeof(real) > CONV_LARGE
-    return min(threads, job.band_count * job.panels)
+    return min(threads, job.span_count * job.pieces)
 
 
-cdef void conv_cut_bands(ConvJob* job, Py_ssize_t rows) noexcept nogil:
-    cdef Py_ssize_t band, sequence = 0, before = 0
+cdef void conv_cut_spans(ConvJob* job, Py_ssize_t rows) noexcept nogil:
+    cdef Py_ssize_t span, sequence = 0, before = 0
     cdef Range part
-    for band in range(job.band_count):
-        part = share(rows, band, job.band_count)
+    for span in range(job.span_count):
+        part = share(rows, span, job.span_count)
         while before < part.start and before + job.lengths[sequence] <= part.start:
             before += job.lengths[sequence]
             sequence += 1
-        job.bands[band] = ConvBand(sequence, part.start - before, part.stop - part.start)
+        job.spans[span] = ConvSpan(sequence, part.start - before, part.stop - part.start)
 
 
 cdef size_t conv_place(ConvJob* job, int threads, char* memory) noexcept nogil:
@@ -292,13 +299,13 @@ cdef size_t conv_place(ConvJob* job, int threads, char* memory) noexcept nogil:
     cdef Arena arena = Arena(<uintptr_t>memory)
     cdef ConvScratch scratch
     cdef int thread
-    job.bands = <ConvBand*>take_bytes(&arena, job.band_count * sizeof(ConvBand))
+    job.spans = <ConvSpan*>take_bytes(&arena, job.span_count * sizeof(ConvSpan))
     job.scratch = <ConvScratch*>take_bytes(&arena, threads * sizeof(ConvScratch))
-    job.partial = take_rows(&arena, job.band_count * job.context if job.backward else 0, job.width)
+    job.partial = take_rows(&arena, job.span_count * job.context if job.backward else 0, job.width)
     for thread in range(threads):
-        scratch.weight = take_rows(&arena, job.context, job.panel)
-        scratch.signal = take_rows(&arena, job.chunk + job.context, job.panel)
-        scratch.x = take_rows(&arena, job.chunk if job.backward else 0, job.panel)
+        scratch.weight = take_rows(&arena, job.context, job.piece_width)
+        scratch.signal = take_rows(&arena, job.chunk + job.context, job.piece_width)
+        scratch.x = take_rows(&arena, job.chunk if job.backward else 0, job.piece_width)
         if memory:
             job.scratch[thread] = scratch
     return arena.next
@@ -338,11 +345,11 @@ def row_conv(
     cdef Buffer workspace = Buffer(conv_place(&job, threads, NULL))
     conv_place(&job, threads, workspace.data)
     with nogil:
-        conv_cut_bands(&job, rows)
+        conv_cut_spans(&job, rows)
         if job.is_large:  # nothing stays in a cache, so whichever thread is free goes next
-            run_tasks(conv_task, &job, job.band_count * job.panels, threads)
+            run_tasks(conv_task, &job, job.span_count * job.pieces, threads)
         else:
             run_team(conv_own_tasks, &job, threads)
         if job.backward:
-            n = job.band_count * job.context * ceil_div(job.width, LANES)
-            run_tasks(conv_sum_bands, &job, job.context, useful_threads(threads, 4.0 * n))
+            n = job.span_count * job.context * ceil_div(job.width, LANES)
+            run_tasks(conv_sum_spans, &job, job.context, useful_threads(threads, 4.0 * n))

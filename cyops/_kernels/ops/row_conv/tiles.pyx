@@ -55,7 +55,7 @@ cdef inline void conv_store(
 
 
 cdef inline void conv_prefetch(Rows* rows, int count, const Py_ssize_t* ahead) noexcept nogil:
-    """For the next `count` rows, which it moves past."""
+    """Prefetches ahead of the next `count` rows, and moves `rows` past them."""
     cdef real* row
     for _ in range(count):
         row = step_row(&rows.data, rows.stride)
@@ -105,7 +105,7 @@ cdef inline void conv_next_vector(Correlation* rest) noexcept nogil:
 
 
 cdef inline int conv_tiles(int height, Correlation rest) noexcept nogil:
-    """The first `height` results of every column."""
+    """Computes the first `height` results of every column, and returns `height`."""
     cdef int per_turn = ceil_div(height, max(1, rest.count // CONV_TAPS))
     while rest.columns > 0:
         if rest.prefetches and (rest.columns - 1) % LINE_REALS < LANES:  # once for a cache line

@@ -1,7 +1,9 @@
 # The plain scan, h = a * h + b, and its gradient.
 #
-# A task is one sequence by a panel of channels. On narrow rows, each step would wait for the sum of
-# the last. There a task is several chains, which it keeps in registers. A chain is all of a
+# The channels are cut into pieces, and a task takes one piece down one sequence.
+#
+# If the rows are narrow, that would leave the core idle, as each step waits for the one before.
+# A task then runs several independent chains side by side, in registers. A chain is all of a
 # sequence's channels or, if there are three at most, one of them.
 
 cdef enum:
@@ -17,7 +19,7 @@ cdef enum:  # what a sweep down a sequence computes
 cdef struct ScanJob:
     const Batch* batch
     bint reverse, is_narrow
-    Py_ssize_t channels, panel, panels
+    Py_ssize_t channels, piece_width, pieces
     Rows state, grad_state
     real* a
     real* b
@@ -58,9 +60,9 @@ cdef inline vec scan_step(
 cdef inline void scan_sweep(
     const ScanJob* job, int kind, const Sequence* sequence, Range own, Rows states
 ) noexcept nogil:
-    """Updates the sequence's row of `states`.
+    """Takes the channels `own` through one sequence, and updates its row of `states`.
 
-    The last vector ends where the panel does. Repeating some channels is quicker than a mask.
+    The last vector ends where `own` does. Repeating some channels is quicker than a mask.
     """
     cdef Py_ssize_t width = own.stop - own.start, step, row, i
     cdef Py_ssize_t whole = (width - 1) // LANES * LANES, last = max(width - LANES, 0)
@@ -87,10 +89,13 @@ cdef inline void scan_sweep(
 cdef inline void scan_chains(
     const ScanJob* job, int kind, Py_ssize_t task, Rows states, Py_ssize_t width
 ) noexcept nogil:
-    """Likewise for a task's chains, which are numbered channel by channel within each sequence."""
+    """Runs a task's chains side by side, and updates their part of `states`.
+
+    The chains are numbered channel by channel within each sequence.
+    """
     cdef bint falls = job.reverse != (kind == SCAN_GRAD_B)
     cdef Py_ssize_t stride = (-1 if falls else 1) * job.batch.stride * job.channels
-    cdef Range own = piece(job.batch.count * job.panels, SCAN_CHAINS, task)
+    cdef Range own = piece(job.batch.count * job.pieces, SCAN_CHAINS, task)
     cdef Py_ssize_t step, number, channel
     cdef Py_ssize_t[SCAN_CHAINS] starts, lengths
     cdef real* kept[SCAN_CHAINS]
@@ -99,8 +104,8 @@ cdef inline void scan_chains(
     cdef int i
     for i in range(SCAN_CHAINS):
         number = min(own.start + i, own.stop - 1)
-        sequence = job.batch.sequences + number // job.panels
-        channel = number % job.panels
+        sequence = job.batch.sequences + number // job.pieces
+        channel = number % job.pieces
         lengths[i] = sequence.length if own.start + i < own.stop else 0
         starts[i] = row_of(job.batch, sequence, 0, falls) * job.channels + channel
         kept[i] = row_at(states, sequence.slot) + channel
@@ -119,9 +124,9 @@ cdef inline void scan_part(
 ) noexcept nogil:
     cdef Range own
     if not job.is_narrow:
-        own = piece(job.channels, job.panel, task % job.panels)
-        scan_sweep(job, kind, job.batch.sequences + task // job.panels, own, states)
-    elif job.panel == 1:
+        own = piece(job.channels, job.piece_width, task % job.pieces)
+        scan_sweep(job, kind, job.batch.sequences + task // job.pieces, own, states)
+    elif job.piece_width == 1:
         scan_chains(job, kind, task, states, 1)
     else:
         scan_chains(job, kind, task, states, job.channels)
@@ -151,17 +156,17 @@ cdef void scan_run(ScanJob* job, int sweeps, int threads) noexcept:
         return
     cdef double work = <double>job.batch.rows * ceil_div(job.channels, LANES) * SCAN_MOVE
     threads = useful_threads(threads, sweeps * work)
-    # Panels are wide, for the memory's sake, but the longest sequence must not hold up the rest.
-    cdef Py_ssize_t panels = max(
+    # Wide pieces read memory faster, but the longest sequence must not hold up the rest.
+    cdef Py_ssize_t pieces = max(
         ceil_div(job.channels, SCAN_VECTORS * LANES),
         ceil_div(threads * job.batch.sequences[0].length, job.batch.rows),
     )
-    job.panel = ceil_div(ceil_div(job.channels, panels), LINE_REALS) * LINE_REALS
+    job.piece_width = ceil_div(ceil_div(job.channels, pieces), LINE_REALS) * LINE_REALS
     job.is_narrow = job.channels <= max(LANES, 3)
     if job.is_narrow:
-        job.panel = 1 if job.channels <= 3 else LANES
-    job.panels = ceil_div(job.channels, job.panel)
-    cdef Py_ssize_t tasks = job.batch.count * job.panels
+        job.piece_width = 1 if job.channels <= 3 else LANES
+    job.pieces = ceil_div(job.channels, job.piece_width)
+    cdef Py_ssize_t tasks = job.batch.count * job.pieces
     if job.is_narrow:
         tasks = ceil_div(tasks, SCAN_CHAINS)
     with nogil:

@@ -1,10 +1,10 @@
-# The selective scan's backward arithmetic, on one sequence and one panel of channels.
+# The selective scan's backward arithmetic, on one sequence and up to SELECTIVE_WIDTH channels.
 #
 # A first pass keeps the state before each chunk. From those, the last chunk first, each order of
 # the state crosses its chunk again and then goes back along the trail that it has left.
 
 cdef struct SelectiveSums:  # what a task adds to, and its memory
-    Rows B, C         # (rows, N): over its channels
+    Rows B, C         # (rows, N): summed over the channels of one part
     vec* A            # (N + 2, SELECTIVE_VECTORS): over its sequences, and then D and delta_bias
     vec* carried      # the gradient of the state
     vec* checkpoints  # a state for each chunk
@@ -19,17 +19,17 @@ cdef struct ChunkGradients:
 
 
 cdef void open_gradients(
-    const SelectiveScan* scan, const SelectivePanel* panel, const SelectiveChunk* chunk,
+    const SelectiveScan* scan, const SelectiveChannels* channels, const SelectiveChunk* chunk,
     ChunkGradients* grad,
 ) noexcept nogil:
     cdef Py_ssize_t at
     cdef vec z, sigmoid
-    load_table(scan, panel, chunk, grad.readouts, scan.grad_y, -1)
+    load_table(scan, channels, chunk, grad.readouts, scan.grad_y, -1)
     for at in range(chunk.size):
         grad.drives[at] = grad.step_sizes[at] = splat(0)
     if scan.inputs.z.data == NULL:
         return
-    load_table(scan, panel, chunk, grad.gates, scan.inputs.z, -1)
+    load_table(scan, channels, chunk, grad.gates, scan.inputs.z, -1)
     for at in range(chunk.size):
         z = grad.gates[at]
         sigmoid = vsigmoid(z)
@@ -38,7 +38,7 @@ cdef void open_gradients(
 
 
 cdef inline void cross_chunk_back(
-    const SelectivePanel* panel, const SelectiveChunk* chunk, Py_ssize_t n,
+    const SelectiveChannels* channels, const SelectiveChunk* chunk, Py_ssize_t n,
     const SelectiveTrail* trail, ChunkGradients* grad, const SelectiveSums* sums,
 ) noexcept nogil:
     cdef Py_ssize_t own = n * SELECTIVE_VECTORS, t, at
@@ -61,7 +61,7 @@ cdef inline void cross_chunk_back(
             grad.drives[at] = madd(grad_h, B, grad.drives[at])
             carried[v] = grad_h * trail.decays[at]
             grad_exponent = carried[v] * trail.states[at]
-            grad.step_sizes[at] = madd(grad_exponent, panel.A[own + v], grad.step_sizes[at])
+            grad.step_sizes[at] = madd(grad_exponent, channels.A[own + v], grad.step_sizes[at])
             grad_A[v] = madd(grad_exponent, chunk.step_sizes[at], grad_A[v])
         grad.B[t], grad.C[t] = grad_B, grad_C
     for v in range(SELECTIVE_VECTORS):
@@ -87,7 +87,7 @@ cdef inline void add_lane_sums(Rows column, const vec* terms, Py_ssize_t steps) 
 
 
 cdef void write_gradients(
-    const SelectiveScan* scan, const SelectivePanel* panel, const SelectiveChunk* chunk,
+    const SelectiveScan* scan, const SelectiveChannels* channels, const SelectiveChunk* chunk,
     ChunkGradients* grad, const SelectiveArrays* results, vec* channel_sums,
 ) noexcept nogil:
     """Turns the tables into those of u, delta and z. `channel_sums` are for D and delta_bias."""
@@ -103,59 +103,59 @@ cdef void write_gradients(
         if scan.softplus:  # whose slope is 1 - exp(-d)
             grad_d = grad_d * -vexpm1(-d)
         if scan.inputs.D != NULL:
-            grad_u = madd(grad.readouts[at], panel.D[v], grad_u)
+            grad_u = madd(grad.readouts[at], channels.D[v], grad_u)
         grad.drives[at], grad.step_sizes[at] = grad_u, grad_d
         sums[v] = madd(grad.readouts[at], chunk.u[at], sums[v])
         sums[SELECTIVE_VECTORS + v] = sums[SELECTIVE_VECTORS + v] + grad_d
     for v in range(2 * SELECTIVE_VECTORS):
         channel_sums[v] = channel_sums[v] + sums[v]
-    store_table(scan, panel, chunk, results.u, grad.drives, -1)
-    store_table(scan, panel, chunk, results.delta, grad.step_sizes, -1)
+    store_table(scan, channels, chunk, results.u, grad.drives, -1)
+    store_table(scan, channels, chunk, results.delta, grad.step_sizes, -1)
     if results.z.data != NULL:
         for at in range(chunk.size):
             grad.gates[at] = grad.gates[at] * chunk.readouts[at]
-        store_table(scan, panel, chunk, results.z, grad.gates, -1)
+        store_table(scan, channels, chunk, results.z, grad.gates, -1)
 
 
 cdef void keep_checkpoints(
-    const SelectiveScan* scan, const SelectivePanel* panel, vec* states
+    const SelectiveScan* scan, const SelectiveChannels* channels, vec* states
 ) noexcept nogil:
     cdef Py_ssize_t size = scan.orders * SELECTIVE_VECTORS, number, n
     cdef SelectiveChunk chunk
     if scan.inputs.state.data == NULL:
         memset(states, 0, size * sizeof(vec))
     else:
-        panel_load(scan, panel, states, own_state(scan, panel, scan.inputs.state))
-    for number in range(ceil_div(panel.sequence.length, SELECTIVE_CHUNK) - 1):
-        open_chunk(scan, panel, &chunk, number, 1)
+        load_transposed(scan, channels, states, own_state(scan, channels, scan.inputs.state))
+    for number in range(ceil_div(channels.sequence.length, SELECTIVE_CHUNK) - 1):
+        open_chunk(scan, channels, &chunk, number, 1)
         memcpy(states + size, states, size * sizeof(vec))
         states += size
         for n in range(scan.orders):
-            cross_chunk(panel, &chunk, n, states, False, NULL)
+            cross_chunk(channels, &chunk, n, states, False, NULL)
 
 
 cdef void selective_backward(
-    const SelectiveScan* scan, const SelectivePanel* panel, const SelectiveArrays* results,
+    const SelectiveScan* scan, const SelectiveChannels* channels, const SelectiveArrays* results,
     const SelectiveSums* sums,
 ) noexcept nogil:
     cdef Py_ssize_t size = scan.orders * SELECTIVE_VECTORS, number, n
-    cdef Rows grad_state = own_state(scan, panel, results.state), grad_B, grad_C
+    cdef Rows grad_state = own_state(scan, channels, results.state), grad_B, grad_C
     cdef SelectiveChunk chunk
     cdef SelectiveTrail trail
     cdef ChunkGradients grad
     for n in range(SELECTIVE_CHUNK):
         grad.B[n] = grad.C[n] = splat(0)
-    keep_checkpoints(scan, panel, sums.checkpoints)
-    panel_load(scan, panel, sums.carried, grad_state)
-    for number in range(ceil_div(panel.sequence.length, SELECTIVE_CHUNK) - 1, -1, -1):
-        open_chunk(scan, panel, &chunk, number, -1)
-        open_gradients(scan, panel, &chunk, &grad)
-        grad_B = steps_from(sums.B, scan.batch, panel.sequence, chunk.first)
-        grad_C = steps_from(sums.C, scan.batch, panel.sequence, chunk.first)
+    keep_checkpoints(scan, channels, sums.checkpoints)
+    load_transposed(scan, channels, sums.carried, grad_state)
+    for number in range(ceil_div(channels.sequence.length, SELECTIVE_CHUNK) - 1, -1, -1):
+        open_chunk(scan, channels, &chunk, number, -1)
+        open_gradients(scan, channels, &chunk, &grad)
+        grad_B = steps_from(sums.B, scan.batch, channels.sequence, chunk.first)
+        grad_C = steps_from(sums.C, scan.batch, channels.sequence, chunk.first)
         for n in range(scan.orders):
-            cross_chunk(panel, &chunk, n, sums.checkpoints + number * size, True, &trail)
-            cross_chunk_back(panel, &chunk, n, &trail, &grad, sums)
+            cross_chunk(channels, &chunk, n, sums.checkpoints + number * size, True, &trail)
+            cross_chunk_back(channels, &chunk, n, &trail, &grad, sums)
             add_lane_sums(columns_from(grad_B, n), grad.B, chunk.steps)
             add_lane_sums(columns_from(grad_C, n), grad.C, chunk.steps)
-        write_gradients(scan, panel, &chunk, &grad, results, sums.A + size)
-    panel_store(scan, panel, grad_state, sums.carried)
+        write_gradients(scan, channels, &chunk, &grad, results, sums.A + size)
+    store_transposed(scan, channels, grad_state, sums.carried)

@@ -43,7 +43,7 @@ cdef inline void softmax_finish(
 cdef inline void softmax_narrow_totals(
     bint backward, const real* x, Py_ssize_t rows, Py_ssize_t count, real* peaks, real* totals
 ) noexcept nogil:
-    """Gives each row a lane, which spares the folds across lanes."""
+    """Finds each row's peak and total. Giving each row a lane spares the folds across lanes."""
     cdef vec[SOFTMAX_NARROW] columns
     cdef vec[LANES] square
     cdef Py_ssize_t row, i
@@ -67,7 +67,7 @@ cdef inline void softmax_narrow_totals(
 cdef inline void softmax_rows(
     bint backward, const real* x, const real* y, real* out, Py_ssize_t rows, Py_ssize_t count
 ) noexcept nogil:
-    """One group of rows."""
+    """Computes the result for one group of rows."""
     cdef real[LANES] peaks, totals
     cdef Py_ssize_t row, i, stop
     cdef vec peak, total
@@ -119,7 +119,7 @@ cdef inline void softmax_column_peaks(SoftmaxTile tile, real* peaks) noexcept no
 cdef inline void softmax_column_totals(
     SoftmaxTerm kind, SoftmaxTile tile, const real* peaks, real* totals
 ) noexcept nogil:
-    """Runs of lines are summed in vectors, and the runs in float64."""
+    """Sums the terms of each column. Runs of lines are summed in reals, and the runs in float64."""
     cdef double[SOFTMAX_STRIP] sums
     cdef Py_ssize_t padded = ceil_div(tile.width, LANES) * LANES
     cdef Py_ssize_t line, at, length, i
@@ -157,7 +157,7 @@ cdef inline void softmax_columns(
     bint backward, const real* x, const real* y, real* out,
     Py_ssize_t count, Py_ssize_t columns, Py_ssize_t stride, Py_ssize_t abreast,
 ) noexcept nogil:
-    """One tile, (count, columns), whose rows are `stride` apart."""
+    """Computes the result down the columns of a (count, columns) tile. Rows are `stride` apart."""
     cdef SoftmaxTile tile = SoftmaxTile(
         x, out, columns, abreast * columns, ceil_div(count, abreast), abreast * stride,
         count * stride, count * stride if columns == stride else columns,
@@ -205,7 +205,10 @@ cdef void softmax_part(
     const SoftmaxJob* job, const real* x, const real* y, real* out,
     Py_ssize_t slabs, Py_ssize_t width, Py_ssize_t stride,
 ) noexcept nogil:
-    """A part of the input, (slabs, count, width), as reals. Going forward, `y` is not read."""
+    """Computes a part of the result, (slabs, count, width), in reals.
+
+    The forward pass does not read `y`.
+    """
     if job.y:
         softmax_slabs(True, job, x, y, out, slabs, width, stride)
     else:

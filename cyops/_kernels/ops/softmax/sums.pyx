@@ -66,7 +66,10 @@ cdef inline vec softmax_add(
 
 
 cdef inline Py_ssize_t softmax_group(Py_ssize_t count) noexcept nogil:
-    """Short rows take each pass in groups, which hides its latency and shares the logarithm."""
+    """How many rows of `count` elements take each pass together.
+
+    Grouping short rows hides the latency of a pass, and lets them share one logarithm.
+    """
     return max(1, min(<Py_ssize_t>LANES, SOFTMAX_CACHED // count))
 
 
