@@ -126,8 +126,7 @@ class PortableLayer(RecurrentLayer):
 
         Notes
         -----
-        The supported activations are "sigmoid", "tanh", "relu", "linear", "softsign", "softplus",
-        "elu", "leaky_relu", "sparse_sigmoid" and "hard_sigmoid".
+        The guide "From Keras" lists the supported activations.
 
         A subclass of a Keras layer could compute anything, so one inside `Bidirectional` or `RNN`
         is refused. If it computes what its base class does, copy its weights into Keras's own
