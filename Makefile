@@ -6,7 +6,7 @@ OTHER_BACKENDS := from importlib.util import find_spec; \
 	print(*[name for name in ("jax", "tensorflow") if find_spec(name) and find_spec("keras")])
 SOURCES := setup.py pyproject.toml $(shell find cyops -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: example test test-slow lint perf sanitize
+.PHONY: example test test-slow lint docs perf sanitize
 
 example: .venv/built
 	$(BIN)/python examples/quickstart.py
@@ -26,6 +26,10 @@ lint: .venv/with-lint
 	$(BIN)/ruff format --check
 	PATH=$(BIN):$$PATH cython-lint cyops
 	$(BIN)/mypy
+
+docs: .venv/built .venv/with-docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/site
+	@echo "The manual starts at build/site/README.html"
 
 perf: .venv/built
 	$(BIN)/python -m perf

@@ -77,10 +77,13 @@ def hide_velocities(env: gymnasium.Env) -> gymnasium.Env:
     return gymnasium.wrappers.TransformObservation(env, lambda seen: seen[POSITIONS], space)
 
 
-def make_model(algorithm: Any = RaggedPPO, policy: Any = OneCallPolicy, seed: int = 0) -> Any:
+def make_model(
+    algorithm: Any = RaggedPPO, policy: Any = OneCallPolicy, seed: int = 0, units: int = 256
+) -> Any:
     """Eight environments, and the library's defaults: two LSTMs of 256 units, among others."""
     envs = make_vec_env("CartPole-v1", 8, seed, wrapper_class=hide_velocities)
-    return algorithm(policy, VecNormalize(envs), seed=seed, device="cpu")
+    sizes = {"lstm_hidden_size": units}
+    return algorithm(policy, VecNormalize(envs), seed=seed, device="cpu", policy_kwargs=sizes)
 
 
 def main() -> None:

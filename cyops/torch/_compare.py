@@ -1,6 +1,5 @@
 """Trying each of cyops's modes on copies of a user's model."""
 
-import random
 import statistics
 import sys
 import warnings
@@ -19,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .._checks import Array
 from .._process.report import table
 from .._process.switch import profile, setting, turn
+from ._cells.randomness import RandomState
 from ._convert import convert, has_subclasses, large_linears, modules_of, quantize, revert
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 15
@@ -117,18 +117,6 @@ def _error(results: list[Array], stock: list[Array]) -> float:
                 gap = np.linalg.norm((got - want)[differs]) / np.linalg.norm(want[counts])
             errors.append(float(gap) if gap == gap else np.inf)
     return max(*errors, differing / max(count, 1))
-
-
-def _random_state() -> Callable[[], None]:
-    """A function that puts the global generators back as they are now."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-    def restore() -> None:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-
-    return restore
 
 
 def _turn(run: Callable[[], Any], reseed: Callable[[], None]) -> float:
@@ -242,7 +230,7 @@ def compare(model: torch.nn.Module, run: Callable[[Any], Any]) -> Comparison:
         raise TypeError(f"run must be a function of the model, got {type(run).__name__}")
     with ExitStack() as at_end:
         at_end.callback(_show_progress, "")
-        at_end.callback(reseed := _random_state())
+        at_end.callback(reseed := RandomState().restore)
         at_end.callback(turn, setting.is_on, setting.may_round)
         turn(False, False)
         trials, start = _first_runs(model, run, reseed), perf_counter()

@@ -5,12 +5,14 @@ has its own process. They are checked against the first, and then take turns.
 """
 
 import argparse
+import json
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from perf.cases import SCAN_SIZES, label
@@ -105,21 +107,34 @@ PROGRAMS = {
         ),
         ["stock", "scan"],
     ),
-    "deepar": Program("deepar", "pytorch_forecasting", ["predict", "fit"], ONE_LINE),
+    "deepar": Program(
+        "deepar",
+        "pytorch_forecasting",
+        each("{}, {} units", ["predict", "fit"], [128, 100]),
+        ONE_LINE,
+    ),
     "deepar-int8": Program(
-        "deepar", "pytorch_forecasting", ["predict"], ["stock", "quantize int8"]
+        "deepar",
+        "pytorch_forecasting",
+        each("predict, {} units", [128, 100]),
+        ["stock", "quantize int16", "quantize int8"],
     ),
     "flair": Program(
         "flair_tagger",
         "flair",
-        ["32 in a batch", "one at a time"],
+        each("{} in a batch, {} units", [32, 1], [1024, 600]),
         [*ONE_LINE, "PyTorch's int8", "quantize int16 linear", "quantize int8 linear"],
     ),
-    "ppo": Program("ppo", "sb3_contrib", ["learn"], [*ONE_LINE, "one masked call", "example"]),
+    "ppo": Program(
+        "ppo",
+        "sb3_contrib",
+        each("learn, {} units", [256, 100]),
+        [*ONE_LINE, "one masked call", "example"],
+    ),
     "tagger": Program(
         "crf_tagger",
         "torchcrf",
-        each("{}, {} tags", ["train", "decode"], [17, 73]),
+        each("{}, {}", ["train", "decode"], ["17 tags, 128 units", "73 tags, 200 units"]),
         ONE_LINE,
     ),
     "mamba": Program(
@@ -130,7 +145,9 @@ PROGRAMS = {
     ),
 }
 for _backend in ("jax", "tensorflow", "torch"):
-    _works = each("{} {} {}", [_backend], ["BiLSTM", "GRU", "series"], ["fit", "predict"])
+    _works = each(
+        "{} {} {}, {} units", [_backend], ["BiLSTM", "GRU", "series"], ["fit", "predict"], [64, 100]
+    )
     PROGRAMS[f"keras-{_backend}"] = Program("keras_models", _backend, _works, ONE_LINE)
 
 
@@ -156,8 +173,8 @@ def measure(program: Program, threads: int, rounds: int) -> Iterator[dict[str, s
             print(f"{version}: {work}, threads: {threads}", file=sys.stderr)
             stock, *others = race(workers, work, rounds)
             line = {"library": version, "work": work, "threads": str(threads)}
-            gains = [f"{lane.name} {stock.relative_to(lane):.2f}" for lane in others]
-            yield line | {"stock": duration(stock.seconds), "times as fast": ", ".join(gains)}
+            gains = {lane.name: f"{stock.relative_to(lane):.2f}" for lane in others}
+            yield line | {"stock": duration(stock.seconds)} | gains
 
 
 def main() -> None:
@@ -166,18 +183,25 @@ def main() -> None:
     parser.add_argument("-t", "--threads", nargs="+", type=int, default=[1, 2], metavar="N")
     parser.add_argument("-r", "--rounds", type=int, default=7, help="turns of each (default: 7)")
     parser.add_argument("-w", "--works", default="", help="a regular expression that picks rows")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="add the tables to this file")
     options = parser.parse_args()
     if min(options.rounds, *options.threads) < 1:
         parser.error("threads and rounds must be at least 1")
-    lines = []
-    for program in map(PROGRAMS.__getitem__, options.programs):
+    saved = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
+    for name in options.programs:
+        program, lines = PROGRAMS[name], []
         if not find_spec(program.package):
             print(f"{program.package} is missing: pip install --group programs", file=sys.stderr)
             continue
         works = [work for work in program.works if re.search(options.works, work)]
         for threads in options.threads if works else []:
             lines += measure(program._replace(works=works), threads, options.rounds)
-    print(markdown(lines) if lines else "nothing was timed")
+        print(
+            f"### {name}: times as fast as stock\n\n{markdown(lines) if lines else 'not timed'}\n"
+        )
+        if options.json and lines:
+            saved[name] = lines
+            options.json.write_text(json.dumps(saved, indent=1))
 
 
 if __name__ == "__main__":

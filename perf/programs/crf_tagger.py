@@ -1,4 +1,4 @@
-"""A BiLSTM 100 → 128 with pytorch-crf's layer, on 32 made-up sentences of about 20 words."""
+"""A BiLSTM with pytorch-crf's layer, on 32 made-up sentences of about 20 words."""
 
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -17,11 +17,11 @@ WORDS, SENTENCES = 5000, 32
 
 
 class Tagger(torch.nn.Module):
-    def __init__(self, tags: int) -> None:
+    def __init__(self, tags: int, units: int) -> None:
         super().__init__()
         self.embedding = torch.nn.Embedding(WORDS, 100)
-        self.lstm = torch.nn.LSTM(100, 128, batch_first=True, bidirectional=True)
-        self.head, self.crf = torch.nn.Linear(256, tags), torchcrf.CRF(tags, batch_first=True)
+        self.lstm = torch.nn.LSTM(100, units, batch_first=True, bidirectional=True)
+        self.head, self.crf = torch.nn.Linear(2 * units, tags), torchcrf.CRF(tags, batch_first=True)
 
     def forward(self, words: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         x = pack_padded_sequence(self.embedding(words), lengths, True, enforce_sorted=False)
@@ -32,7 +32,7 @@ def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
     work, variant = case
     task, tags = work.split(",")[0], int(work.split()[1])
     torch.manual_seed(0)
-    model = Tagger(tags)
+    model = Tagger(tags, int(work.split()[3]))
     lines.apply(variant, model)
     optimiser = torch.optim.SGD(model.parameters(), 1e-4)
     lengths = torch.randint(5, 36, (SENTENCES,))

@@ -1,4 +1,4 @@
-"""pytorch-forecasting's DeepAR, with two LSTM layers of 128 units, on 64 made-up series."""
+"""pytorch-forecasting's DeepAR, with two LSTM layers, on 64 made-up series."""
 
 import logging
 import warnings
@@ -36,13 +36,13 @@ def dataset(predict: bool) -> TimeSeriesDataSet:
 
 
 def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
-    work, variant = case
+    (work, units, _), variant = case[0].replace(",", "").split(), case[1]
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.manual_seed(0)
     data = dataset(predict=work == "predict")
     loader = data.to_dataloader(train=work == "fit", batch_size=SERIES)
-    model = DeepAR.from_dataset(data, hidden_size=128, rnn_layers=2, dropout=0.1)
+    model = DeepAR.from_dataset(data, hidden_size=int(units), rnn_layers=2, dropout=0.1)
     lines.apply(variant, model, subclasses=True)
 
     def predict() -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A flair tagger with two character models of 1,024 units, on 32 made-up sentences."""
+"""A flair tagger with two character models, on 32 made-up sentences."""
 
 import logging
 import string
@@ -26,10 +26,10 @@ def dictionary(items: list[str], unknown: bool) -> Dictionary:
     return found
 
 
-def make_tagger() -> SequenceTagger:
+def make_tagger(units: int) -> SequenceTagger:
     torch.manual_seed(0)
     letters = dictionary(list(string.printable), unknown=True)
-    models = [LanguageModel(letters, way, 1024, 1, has_decoder=False) for way in (True, False)]
+    models = [LanguageModel(letters, way, units, 1, has_decoder=False) for way in (True, False)]
     tags = ["O"] + [f"{place}-{kind}" for kind in ("PER", "LOC", "ORG", "MISC") for place in "BIES"]
     embeddings = StackedEmbeddings([FlairEmbeddings(model) for model in models])
     return SequenceTagger(embeddings, dictionary(tags, unknown=False), "ner").eval()
@@ -48,12 +48,12 @@ def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
     work, variant = case
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    tagger, inputs = make_tagger(), texts()
+    tagger, inputs = make_tagger(int(work.split()[-2])), texts()
     lines.apply(variant, tagger)
     if variant == "PyTorch's int8":  # of all that flair lets it have, which is its best case
         parts = {torch.nn.LSTM, "embedding2nn"}
         torch.ao.quantization.quantize_dynamic(tagger, parts, inplace=True)
-    batch = 32 if work == "32 in a batch" else 1
+    batch = int(work.split()[0])
     inputs = inputs if batch == 32 else inputs[:8]
 
     def predict() -> None:

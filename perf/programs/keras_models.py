@@ -20,15 +20,15 @@ def texts(rng: np.random.Generator) -> np.ndarray:
     return words * (np.arange(STEPS) >= rng.integers(0, STEPS, (len(words), 1)))
 
 
-def make_model(name: str) -> Any:
+def make_model(name: str, units: int) -> Any:
     import keras
     from keras import layers
 
     keras.utils.set_random_seed(0)
     if name == "series":
-        parts = [keras.Input([48, 8]), layers.LSTM(64)]
+        parts = [keras.Input([48, 8]), layers.LSTM(units)]
     else:
-        recurrent = layers.GRU(128) if name == "GRU" else layers.Bidirectional(layers.LSTM(64))
+        recurrent = layers.GRU(units) if name == "GRU" else layers.Bidirectional(layers.LSTM(units))
         parts = [keras.Input([STEPS], dtype="int32"), layers.Embedding(WORDS, 128, mask_zero=True)]
         parts.append(recurrent)
     model = keras.Sequential([*parts, layers.Dense(1, "sigmoid")])
@@ -48,12 +48,12 @@ def tensorflow_batches(x: np.ndarray, y: np.ndarray) -> Any:
 
 def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
     work, variant = case
-    backend, name, task = work.split()
+    backend, name, task, units, _ = work.replace(",", "").split()
     os.environ |= {"KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "3"}
     warnings.simplefilter("ignore")
     import cyops.keras
 
-    model, rng = make_model(name), np.random.default_rng(0)
+    model, rng = make_model(name, int(units)), np.random.default_rng(0)
     x = (
         rng.normal(size=(8 * BATCH * BATCHES, 48, 8)).astype("f")
         if name == "series"

@@ -30,9 +30,11 @@ class MaskedPolicy(RecurrentActorCriticPolicy):
 
 
 def entries(case: tuple[str, str], threads: int) -> Iterator[Entry]:
-    _, variant = case
+    units, variant = int(case[0].split()[1]), case[1]
     policy = MaskedPolicy if variant == "one masked call" else "MlpLstmPolicy"
-    model = make_model() if variant == "example" else make_model(sb3_contrib.RecurrentPPO, policy)
+    model = make_model(
+        *() if variant == "example" else (sb3_contrib.RecurrentPPO, policy), units=units
+    )
     lines.apply(variant, model.policy)
 
     def read(_: Any) -> Arrays:

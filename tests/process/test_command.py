@@ -78,7 +78,8 @@ def test_the_script_comes_before_numpy_and_openmp(python):
         assert not {"numpy", "cyops._kernels"} & set(sys.modules)
         os.environ["OMP_NUM_THREADS"] = "1"
         import pickle, cyops
-        assert cyops.get_num_threads() == 1 and b"cyops._layers" not in pickle.dumps(cyops.GRU(1, 1))
+        assert cyops.get_num_threads() == 1
+        assert b"cyops._layers" not in pickle.dumps(cyops.GRU(1, 1))
         assert not {"torch", "keras"} & set(sys.modules)
     """
     assert python("-m", "cyops", "--precision", "INT16", "main.py", main=code) == (0, "", "")

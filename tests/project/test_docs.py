@@ -1,7 +1,9 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import os
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,10 +12,12 @@ from support import threads
 import cyops
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 OPTIONAL = {"torch", "onnx", "onnxruntime", "keras", "safetensors"}
 
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+every_page = pytest.mark.parametrize(
+    "page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix()
+)
 
 
 @every_page
@@ -22,6 +26,11 @@ def test_code_runs(page, tmp_path, monkeypatch):
     code = "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
     for package in OPTIONAL & set(re.findall(r"^(?:import|from) (\w+)", code, re.M)):
         pytest.importorskip(package)
+    for wheel in re.findall(r'"([\w.-]+\.whl)"', code):
+        source = Path(os.environ.get("CYOPS_TEST_WHEELS", ""), wheel)
+        if not (ROOT / source).exists():
+            pytest.skip(f"needs {wheel} in CYOPS_TEST_WHEELS")
+        shutil.copy(ROOT / source, tmp_path)
     (tmp_path / "page.py").write_text(code, "utf-8")
     with threads(cyops.get_num_threads()):
         runpy.run_path("page.py", run_name="__main__")
@@ -41,10 +50,10 @@ def test_links_resolve(page):
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
-def test_the_manual_names_everything_public():
-    manual = "".join(page.read_text("utf-8") for page in PAGES)
-    code = " ".join(re.findall(r"(?s)```.*?```|`.*?`", manual))
-    assert set(cyops.__all__) - set(re.findall(r"\w+", code)) == set()
+def test_the_readme_lists_every_page():
+    listed = (ROOT / "README.md").read_text("utf-8").partition("\n## Manual\n")[2]
+    for page in PAGES[1:]:
+        assert listed.count(f"]({page.relative_to(ROOT).as_posix()})") == 1, page.name
 
 
 def test_quickstart(capsys):

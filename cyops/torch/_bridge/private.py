@@ -76,6 +76,14 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+def is_in_custom_function() -> bool:
+    """Whether the `forward` of an autograd function is running, given that gradients were enabled.
+
+    It turns forward-mode gradients off, which `no_grad` does not.
+    """
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def is_followed() -> bool:
     """Whether a tracer, transform or dispatch mode is at work, other than `torch.compile`."""
     if forward_ad._current_level >= 0:

@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..._cells.program import Program, Value
+from .._bridge.private import is_in_custom_function
 from . import elementwise, features
 from .nests import Path, leaves, rebuilt, step_results
 from .randomness import RandomState
@@ -106,7 +107,7 @@ class _Tracer(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         keywords = kwargs or {}
-        if self.records_gradients and not vars(vars(torch)["_C"])["_is_fwd_grad_enabled"]():
+        if self.records_gradients and is_in_custom_function():
             problem = "a custom autograd function"
         elif function in _QUESTIONS:
             return function(*args, **keywords)
