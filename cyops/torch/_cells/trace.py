@@ -53,17 +53,8 @@ _QUESTIONS = {
     *[f for name in ("size", "dim", "numel", "is_floating_point") for f in _functions(name)],
     Tensor.__len__,
 }
-_BRANCHES = (
-    "__bool__",
-    "__float__",
-    "__int__",
-    "__index__",
-    "item",
-    "tolist",
-    "numpy",
-    "any",
-    "all",
-)
+_CONVERSIONS = ("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy")
+_BRANCHES = (*_CONVERSIONS, "any", "all")
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _EFFECTS = ("__setitem__", "__set__", "backward", "grad", "register_hook", "retain_grad")
 
