@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import SAVED, assert_same_bits
 from support.models import every_model, model, random_input
+from support.pickles import stored_pickle
 
 import cyops
 
@@ -87,7 +88,7 @@ def test_the_first_file_and_pickle_with_factors_load():
     x = np.random.default_rng(0).uniform(-1, 1, (9, 5)) / entries["weight_factor"]
     want = x @ weight.T + entries["bias"]
     assert np.linalg.norm(layer(x) - want) < 0.02 * np.linalg.norm(want)
-    pickled = pickle.loads(STORED_WITH_FACTORS.with_suffix(".pickle").read_bytes())
+    pickled = stored_pickle(STORED_WITH_FACTORS.stem)
     assert_same_bits(pickled(x), layer(x))
 
 
