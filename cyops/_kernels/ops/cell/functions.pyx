@@ -54,9 +54,11 @@ cdef double[22] NORMAL_TAIL = [
 
 
 cdef inline vec exp_of_any(vec x) noexcept nogil:
-    """`vexp` stops short of overflow, so a large x leaves a factor of e until after it."""
-    cdef vec limit = splat(80)
-    return vexp(if_less(limit, x, x - splat(1), x)) * if_less(limit, x, splat(M_E), splat(1))
+    """`vexp` stops short of overflow and loses digits near underflow, so x is moved inwards."""
+    cdef vec high = splat(80), low = splat(-60)
+    cdef vec shift = if_less(high, x, splat(1), if_less(x, low, splat(-20), splat(0)))
+    cdef vec factor = if_less(x, low, splat(2.061153622438558e-09), splat(1))  # exp(-20)
+    return vexp(x - shift) * if_less(high, x, splat(M_E), factor)
 
 
 cdef inline vec log_of_any(vec x) noexcept nogil:
