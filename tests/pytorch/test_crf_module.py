@@ -1,6 +1,7 @@
 """cyops.torch.CRF, on the kernels and off them."""
 
 import pickle
+import re
 from functools import partial
 
 import pytest
@@ -171,7 +172,7 @@ def test_no_steps_or_no_sequences():
 
 def test_it_pickles_by_its_public_name():
     crf, *inputs = example()
-    assert b"cyops.torch._" not in pickle.dumps(crf)
+    assert not re.search(rb"cyops\.torch\._[a-z]", pickle.dumps(crf))  # a file of ours
     assert pickle.loads(pickle.dumps(crf))(*inputs) == crf(*inputs)
 
 

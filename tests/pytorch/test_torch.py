@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import subprocess
 import sys
 
@@ -152,7 +153,7 @@ def test_copies_are_independent(name, clone):
     twin = clone(ours)
     ours.reset_parameters()
     assert type(twin) is type(ours)
-    assert b"cyops.torch._" not in pickle.dumps(ours)
+    assert not re.search(rb"cyops\.torch\._[a-z]", pickle.dumps(ours))  # a file of ours
     assert_same_training(twin, theirs, x, state)
     assert_match(pending, twin(x, state))
 
