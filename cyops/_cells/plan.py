@@ -37,8 +37,13 @@ def _index(table: list[Any], key: Hashable) -> int:
     return table.index(key)
 
 
-def _stages(step: Derivative, tape: Mapping[int, Place], roots: Sequence[int]) -> dict[int, int]:
-    """For each node that is used, 0, 1 or 2: whether it is computed early, in the loop or late."""
+def _stages(
+    step: Derivative, tape: Mapping[int, Place], roots: Sequence[int]
+) -> tuple[dict[int, int], set[int]]:
+    """For each node that is used, 0, 1 or 2: whether it is computed early, in the loop or late.
+
+    It also gives the nodes that depend on a state, or on a constant with a row for each sequence.
+    """
     nodes = step.nodes
     used = [n for n in ancestors(nodes, roots, tape) if n not in tape]
     own = [number for number in used if nodes[number][0] in ("state", "row")]
@@ -47,15 +52,13 @@ def _stages(step: Derivative, tape: Mapping[int, Place], roots: Sequence[int]) -
     products = {number for number in used if nodes[number][0] == "product"}
     early = set(ancestors(nodes, products - looping, tape))
     late = descendants(nodes, (products & looping).difference(fed_back), tape)
-    return {number: 0 if number in early else 2 if number in late else 1 for number in used}
+    return {n: 0 if n in early else 2 if n in late else 1 for n in used}, looping
 
 
 def _plan(step: Derivative, tape: Mapping[int, Place], writes_tape: bool) -> Plan:
     nodes, known = step.nodes, {} if writes_tape else tape
-    stage = _stages(step, known, [*step.roots(), *(tape if writes_tape else ())])
+    stage, looping = _stages(step, known, [*step.roots(), *(tape if writes_tape else ())])
     # An early product is passed on, but what is cheaper is computed again by each routine that can.
-    own = [n for n in stage if nodes[n][0] in ("state", "row")]
-    looping = descendants(nodes, own, known)
     passed = {n for n in stage if stage[n] == 0 and nodes[n][0] == "product"}
     later_reads = {operand for n in stage if stage[n] == 2 for operand in nodes[n][2]}
     passed |= {n for n in later_reads & looping if stage[n] == 1}

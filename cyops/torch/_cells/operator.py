@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._cells import run
-from ..._cells.program import Program, ancestors
+from ..._cells.program import LEAVES, Program, ancestors
 from ..._checks import Array
 from ..._lod import Layout
 from ..._process.report import record
@@ -69,7 +69,7 @@ def _standard_step(call: Call, given: dict[int, Tensor]) -> tuple[list[Tensor], 
     for number in ancestors(program.nodes, [*following, *program.outputs]):
         operation, width, operands, detail = program.nodes[number]
         parts = [values[operand] for operand in operands]
-        if operation in ("state", "input", "row", "shared"):
+        if operation in LEAVES:
             value = given.get(detail, tensors[detail])
         elif operation in ("number", "literal"):
             constant = call.options.numbers[detail] if operation == "number" else detail
