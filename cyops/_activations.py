@@ -6,6 +6,7 @@ from typing import Any
 from ._checks import choice, number
 
 Activation = tuple[str, float, float]  # name, alpha, beta
+IDENTITY: Activation = ("identity", 0.0, 0.0)
 
 # The default alpha and beta of each activation, as many as it takes.
 ACTIVATION_PARAMETERS: dict[str, tuple[float, ...]] = {

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate, pairwise
 from operator import add
 from typing import Any, NamedTuple
@@ -10,10 +10,14 @@ from typing import Any, NamedTuple
 from .operations import OPERATIONS, where
 from .program import LEAVES, Builder, Node, Program, Value, ancestors, descendants
 
-# A backward step has arrays of its own, which its nodes name by a kind and a number: "grad" and
-# the number of an array of the forward step, or "grad_output" and the number of an output.
+# A backward step has arrays of its own, which its nodes name by a kind and a number:
+#   "grad"          the gradient of that array of the forward step
+#   "grad_output"   the gradient of that output
+#   "is_used"       for each sequence, whether anything uses the next value of that state
 Key = tuple[str, int]
-IS_NOT_LAST: Key = ("flag", 0)  # a state of the backward step, which starts as zeros
+
+# The states through whose next values a node reaches a result, or None if it does so at every step.
+_Users = frozenset[int] | None
 
 
 class Derivative(NamedTuple):
@@ -70,18 +74,29 @@ def _total(builder: Builder, width: int, parts: Sequence[tuple[int, Value]]) -> 
     return reduce(add, [*whole, builder.cat(pieces)] if pieces else whole)
 
 
+class _Part(NamedTuple):
+    """One term of a node's gradient."""
+
+    gradient: Value
+    users: _Users
+    start: int = 0  # its first column
+    is_masked: bool = False  # whether it is already zero at the steps at which nothing uses it
+
+
 class _Pass:
     """The backward step, with gradients for some outputs and for the next values of some states.
 
-    At a sequence's last step, nothing may use the next state. Its gradient is then zero, but zero
-    times a slope may be NaN. So what comes from a node that is not `always` used is dropped there.
+    At some steps nothing uses a state's next value, as at the last one if the final state has no
+    gradient. The value's gradient is then zero, but zero times a slope may be NaN. So each term is
+    masked at those steps, before it joins a gradient that is used.
     """
 
-    def __init__(self, program: Program, needed: Collection[int], always: Any) -> None:
-        self.nodes, self.builder = program.nodes, Builder(program.nodes)
-        self.needed, self.always = needed, always
-        self.parts: dict[int, list[tuple[int, Value]]] = defaultdict(list)
+    def __init__(self, program: Program, needed: Collection[int]) -> None:
+        self.nodes, self.builder, self.needed = program.nodes, Builder(program.nodes), needed
+        self.parts: dict[int, list[_Part]] = defaultdict(list)
         self.totals: dict[int, Value] = {}
+        self.users: dict[int, _Users] = {}
+        self.has_masks = False
         self.result = Derivative([], [], [], [])
 
     def value(self, number: int) -> Value:
@@ -90,41 +105,50 @@ class _Pass:
     def carrier(self, leaf: int) -> Value:
         return self.builder.add("state", self.nodes[leaf][1], (), ("grad", self.nodes[leaf][3]))
 
-    def is_idle_at_last(self, number: int) -> bool:
-        return not (self.always is None or number in self.always)
+    def flag(self, state: int) -> Value:
+        return self.builder.add("state", 1, (), ("is_used", self.nodes[state][3]))
 
-    def unless_last(self, value: Value) -> Value:
-        flag = self.builder.add("state", 1, (), IS_NOT_LAST)
-        pair = flag.node, self.builder.literal(1).node
-        if pair not in self.result.carried:
-            self.result.carried.append(pair)
-        return where(flag, value, 0)
+    def is_used(self, users: _Users) -> Value:
+        if not users:
+            return self.builder.literal(users is None)
+        return reduce(partial(self.builder.apply, "maximum"), map(self.flag, sorted(users)))
 
-    def pass_on(self, source: int, operand: int, gradient: Value, start: int = 0) -> None:
-        goes_on = self.is_idle_at_last(operand) and self.nodes[operand][0] not in LEAVES
-        if self.is_idle_at_last(source) and not goes_on:
-            gradient = self.unless_last(gradient)
-        self.parts[operand].append((start, gradient))
+    def masked(self, value: Value, users: _Users) -> Value:
+        self.has_masks |= users is not None
+        return value if users is None else where(self.is_used(users), value, 0)
+
+    def gather(self, number: int) -> Value:
+        """Notes the node's users, and gives its whole gradient. That of a leaf is masked."""
+        operation, width, _, _ = self.nodes[number]
+        sets: list[Any] = [part.users for part in self.parts[number]]
+        self.users[number] = None if None in sets else frozenset().union(*sets)
+        terms = []
+        for gradient, users, start, is_masked in self.parts[number]:
+            can_wait = users == self.users[number] and operation not in LEAVES
+            terms.append(
+                (start, gradient if is_masked or can_wait else self.masked(gradient, users))
+            )
+        return _total(self.builder, width, terms)
 
     def of_product(self, number: int, g: Value) -> list[Value]:
         _, _, operands, (matrix, is_transposed) = self.nodes[number]
         x = self.value(operands[0])
         if matrix in self.needed:
-            pair = [self.unless_last(v) if self.is_idle_at_last(number) else v for v in (g, x)]
+            pair = [self.masked(factor, self.users[number]) for factor in (g, x)]
             left, right = pair[::-1] if is_transposed else pair
             self.result.products.append((matrix, left.node, right.node))
         return [g.times(matrix, x.width, not is_transposed), g]
 
     def visit(self, number: int) -> None:
-        operation, width, operands, detail = self.nodes[number]
-        g = self.totals[number] = _total(self.builder, width, self.parts[number])
+        operation, _, operands, detail = self.nodes[number]
+        g = self.totals[number] = self.gather(number)
         values, gradients = [*map(self.value, operands)], []
         if operation == "input":
             self.result.stores.append((g.node, ("grad", detail)))
         elif operation in ("row", "shared"):
             self.result.carried.append((self.carrier(number).node, (self.carrier(number) + g).node))
         elif operation == "slice":
-            self.pass_on(number, operands[0], g, detail)
+            self.parts[operands[0]].append(_Part(g, self.users[number], detail))
         elif operation == "cat":
             edges = accumulate([value.width for value in values], initial=0)
             gradients = [g.columns(*pair) for pair in pairwise(edges)]
@@ -139,22 +163,29 @@ class _Pass:
             gradients = derivative(g, self.value(number), *values)
         for operand, gradient in zip(operands, gradients, strict=False):
             if gradient is not None:
-                self.pass_on(number, operand, gradient)
+                self.parts[operand].append(_Part(gradient, self.users[number]))
 
-    def run(self, program: Program, varied: set[int], states: set[int], outputs: Any) -> None:
+    def run(
+        self, program: Program, varied: set[int], states: set[int], steady: set[int], outputs: Any
+    ) -> None:
+        """The `states` have gradients at some steps, and the `steady` ones among them at all."""
         for state, following in program.carried:
             if state in states:
-                self.parts[following].append((0, self.carrier(state)))
+                users = None if state in steady else frozenset([state])
+                self.parts[following].append(_Part(self.carrier(state), users, is_masked=True))
         for index in outputs:
             node = program.outputs[index]
             upstream = self.builder.add("input", self.nodes[node][1], (), ("grad_output", index))
-            self.parts[node].append((0, upstream))
+            self.parts[node].append(_Part(upstream, None))
         for number in sorted(varied, reverse=True):
             if self.parts[number]:
                 self.visit(number)
         for state in sorted(states):
             earlier = self.totals.get(state) or self.builder.literal(0).spread(self.nodes[state][1])
             self.result.carried.append((self.carrier(state).node, earlier.node))
+        for state in sorted(states - steady) if self.has_masks else ():
+            is_used = self.is_used(self.users.get(state, frozenset()))
+            self.result.carried.append((self.flag(state).node, is_used.node))
         self.result.nodes.extend(self.builder.nodes)
 
 
@@ -165,14 +196,15 @@ def differentiate(
     varied, count = varied_nodes(program, needed), len(program.carried)
     given = [state for (state, _), has in zip(program.carried, upstream, strict=False) if has]
     outputs = [index for index, has in enumerate(upstream[count:]) if has]
-    states, always = varied.intersection(given), None
-    while True:  # each turn adds the states whose gradients come from a later step
-        step = _Pass(program, needed, always)
-        step.run(program, varied, states, outputs)
-        reached = {state for state, _ in program.carried if state in step.totals}
-        if reached <= states:
+    states = steady = varied.intersection(given)
+    while True:  # each turn learns what holds one step further from the end
+        step = _Pass(program, needed)
+        step.run(program, varied, states, steady, outputs)
+        reached = {state for state, _ in program.carried if state in step.users}
+        still_steady = {state for state in steady & reached if step.users[state] is None}
+        if reached <= states and still_steady == steady:
             return step.result
-        states, always = states | reached, step.totals if always is None else always
+        states, steady = states | reached, still_steady
 
 
 def nodes_to_keep(program: Program, derivative: Derivative) -> list[int]:

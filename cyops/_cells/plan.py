@@ -79,11 +79,9 @@ def _plan(step: Derivative, tape: Mapping[int, Place], writes_tape: bool) -> Pla
     for now in range(3):
         written = {n: place for n, place in homes.items() if stage.get(n) == now}
         stores = [(n, _index(plan.arrays, key)) for n, key in step.stores if stage.get(n, 1) == now]
-        carried = step.carried if now == 1 else []
+        carried = step.carried if now == 1 else None
         if written or stores or carried:
-            routine = write_routine(nodes, sources, written, stores, carried, index_of)
-            # A constant that has a row for each sequence needs tiles of sequences too.
-            plan.routines.append(routine._replace(carries=now == 1))
+            plan.routines.append(write_routine(nodes, sources, written, stores, carried, index_of))
         sources |= written
     plan.products.extend(
         (matrix, homes[left], homes[right]) for matrix, left, right in step.products

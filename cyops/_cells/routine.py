@@ -53,7 +53,7 @@ class Routine(NamedTuple):
     code: Array  # a row for each instruction
     body: int  # the first instruction of a step; those before it open a tile
     closing: int  # the first after a step's
-    carries: bool
+    carries: bool  # whether it takes a tile of sequences through the steps, and not just any rows
     register_width: int
     tile_rows: int  # the most
     work: float  # operations on reals, for each row
@@ -206,14 +206,16 @@ def write_routine(
     sources: Mapping[int, Place],
     homes: Mapping[int, Place],
     stores: Sequence[tuple[int, int]],
-    carried: Sequence[tuple[int, int]],
+    carried: Sequence[tuple[int, int]] | None,
     index_of: Callable[[Node], int],
 ) -> Routine:
     """The code that leaves nodes in their `homes`, stores some in arrays and carries the states.
 
     `sources` are the nodes that already lie on the tape or in the chunk. `index_of` gives the
-    kernel's number for the array, number or matrix that a node reads.
+    kernel's number for the array, number or matrix that a node reads. `carried` is None if the
+    rows are independent of their sequences: no state, and no constant with a row for each sequence.
     """
+    carries, carried = carried is not None, carried or []
     roots = [*homes, *[node for node, _ in stores], *[node for pair in carried for node in pair]]
     writer, order = _Writer(nodes, sources, index_of), ancestors(nodes, roots, sources)
     writer.choose_places(order, homes)
@@ -236,4 +238,4 @@ def write_routine(
     tile_rows = max(least_rows, _FIRST_CACHE // max(width, 1) // 8 * 8)
     work = weights + 6 * sum(item.width for item in writer.body)
     bounds = len(writer.opening), len(writer.opening) + len(writer.body)
-    return Routine(code, *bounds, bool(carried), width, tile_rows, work)
+    return Routine(code, *bounds, carries, width, tile_rows, work)

@@ -5,19 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._activations import IDENTITY
 from .._arrays import empty, new_rows, zeros
 from .._checks import Array
 from .._kernels import KERNELS
 from .._lod import Layout
 from .._threads import get_num_threads
-from .derivative import IS_NOT_LAST
 from .plan import Plan, backward_plan, forward_plan
 from .program import Program
 from .routine import ON_TAPE, VECTOR, Place
 
 _CHUNK_REALS, _LEAST_CHUNK_ROWS, _MOST_CHUNK_ROWS = 1 << 17, 256, 1 << 13
 _MOST_CHUNK_STEPS = 1 << 14  # for a plan that has nothing in the chunk's memory
-_IDENTITY = ("identity", 0.0, 0.0)
 
 
 class Job(NamedTuple):
@@ -66,7 +65,7 @@ def _as_dtype(numbers: Any, dtype: np.dtype) -> Array:
 def _packed(kernels: Any, matrix: Array, is_transposed: bool, threads: int) -> Any:
     matrix = matrix if matrix.itemsize in matrix.strides else matrix.copy()
     return kernels.PackedDense(
-        matrix.T if is_transposed else matrix, None, _IDENTITY, threads=threads
+        matrix.T if is_transposed else matrix, None, IDENTITY, threads=threads
     )
 
 
@@ -127,7 +126,9 @@ def backward(
     tape = _space(schedule.rows, plan.tape_width, dtype, tape_memory)
     finals = {program.nodes[s][3]: g for (s, _), g in zip(program.carried, upstream, strict=False)}
     own: dict[Any, Any] = {("grad_output", n): part for n, part in enumerate(upstream[count:])}
-    own[IS_NOT_LAST], gradients = np.zeros((batch, 1), dtype), {}
+    for number, final in finals.items():
+        own["is_used", number] = np.full((batch, 1), final is not None, dtype)
+    gradients = {}
     for key in [key for key in plan.arrays if type(key) is tuple and key[0] == "grad"]:
         array, final = job.arrays[key[1]], finals.get(key[1])
         width = array.shape[-1]

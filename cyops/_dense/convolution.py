@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._activations import IDENTITY
 from .._arrays import empty, new_rows, zeros
 from .._checks import Array
 from .._kernels import KERNELS
@@ -11,8 +12,6 @@ from .._lod import Layout
 from .._quantized import Matrix
 from .._threads import get_num_threads
 from .spec import DenseSpec
-
-_IDENTITY = ("identity", 0.0, 0.0)
 
 
 class Windows(NamedTuple):
@@ -43,7 +42,7 @@ class Convolution:
         self.spec, self.weights = spec, weights
         self.dtype = spec.dtype
         self._kernels = KERNELS[spec.dtype]
-        self._activation = spec.activation or _IDENTITY
+        self._activation = spec.activation or IDENTITY
         self._packed = self._kernels.PackedDense(
             _by_taps(weights["weight"]),
             weights.get("bias"),
@@ -64,7 +63,7 @@ class Convolution:
 
         `forward` fills it and `backward` reads it.
         """
-        return None if self._activation == _IDENTITY else zeros(shape, self.dtype)
+        return None if self._activation == IDENTITY else zeros(shape, self.dtype)
 
     def backward(
         self, x: Array, windows: Windows | None, slopes: Array | None, grad_y: Array
@@ -79,7 +78,7 @@ class Convolution:
     def _input_gradient(self, x: Array, windows: Windows | None, deltas: Array) -> Array:
         weight: Any = _by_taps(self.weights["weight"])
         kernels, threads = self._kernels, get_num_threads()
-        transposed = kernels.PackedDense(weight.T, None, _IDENTITY, threads=threads)
+        transposed = kernels.PackedDense(weight.T, None, IDENTITY, threads=threads)
         if windows is None:
             grad_x = empty(x.shape, self.dtype)
             kernels.run_dense(transposed, deltas, None, grad_x, None, threads)

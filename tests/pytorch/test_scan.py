@@ -465,6 +465,27 @@ def test_a_last_state_that_nothing_uses_spoils_no_gradient(last):
     assert_match(got, want)
 
 
+@pytest.mark.parametrize("is_output", [True, False])
+@pytest.mark.parametrize("delay", [1, 2, 3])
+def test_steps_that_reach_no_result_spoil_no_gradient(delay, is_output):
+    """A delay line: its outputs never see the last inputs, and its last state sees only one."""
+    states, weight = [leaf(BATCH, UNITS) for _ in range(delay)], leaf(UNITS, UNITS)
+    xs = torch.full((STEPS, BATCH, UNITS), torch.nan, dtype=torch.float64)
+    xs[slice(STEPS - delay) if is_output else STEPS - delay] = 0.5
+    leaves = [*states, weight, xs.requires_grad_()]
+
+    def step(line, x):
+        return [x.sqrt() @ weight, *[h.tanh() for h in line[:-1]]], line[-1].square()
+
+    def gradients(run):
+        last, ys = run(step, states, xs)
+        return with_gradients(ys if is_output else last[-1], leaves)
+
+    want = gradients(plain)
+    assert all(part.isfinite().all() for part in want[1])
+    assert_match(gradients(on_kernels), want)
+
+
 def test_the_loop_computes_nothing_singular_in_the_padding():
     xs, scale = torch.tensor([[0.1, 0.6, 0], [0.1, 9, 0]]), torch.ones((), requires_grad=True)
 

@@ -116,9 +116,8 @@ def _leaky_relu(known: Operands, input: Any, negative_slope: Any = 0.01) -> Stan
 
 def _elu(known: Operands, input: Any, alpha: Any = 1.0) -> StandIn:
     def elu(x: Value, scale: Value) -> Value:
-        half = (where(x.apply("at_most", 0), x, 0) * 0.5).apply(
-            "tanh"
-        )  # exp(x) - 1 would cancel near 0
+        # It goes through tanh(x / 2), as exp(x) - 1 would cancel near 0.
+        half = (where(x.apply("at_most", 0), x, 0) * 0.5).apply("tanh")
         return where(x.apply("at_most", 0), scale * (half + half) / (1 - half), x)
 
     return _of_reals(known, elu, input, alpha)

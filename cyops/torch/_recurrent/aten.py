@@ -10,6 +10,7 @@ from torch.backends import mkldnn
 
 from ..._process.report import NOT_ENABLED
 from ..._process.switch import setting
+from ..._recurrent.kinds import KINDS
 from .._bridge.overrides import Override
 from .._bridge.private import run_composite
 from .._bridge.tensors import DTYPES
@@ -19,7 +20,9 @@ from .batch import Indices, Options, label
 from .frame import run_frame
 from .modules import run_on_kernels
 
-_GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
+_GATES = {
+    mode: KINDS[mode.partition("_")[0]].gates for mode in ("LSTM", "GRU", "RNN_TANH", "RNN_RELU")
+}
 
 
 def _sizes(mode: str, weights: Sequence[Tensor]) -> tuple[int, int, int]:
