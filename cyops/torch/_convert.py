@@ -95,50 +95,53 @@ def large_linears(model: torch.nn.Module) -> dict[str, Any]:
     }
 
 
-def _chosen(
-    caller: str,
-    model: torch.nn.Module,
-    kinds: tuple[type, ...],
-    subclasses: bool | None,
-    linears: dict[str, Any],
-) -> dict[str, Any]:
-    """The modules that `caller` may change, by their paths. One warning names those it may not.
+def _reasons(
+    modules: dict[str, Any], kinds: tuple[type, ...], done: type, subclasses: bool | None
+) -> dict[str, str | None]:
+    """For each recurrent module, by its path, the reason why it stays on PyTorch's code, or None.
 
-    The candidates are the `linears`, the modules of these `kinds`, and other libraries' modules
-    that cyops knows.
+    It covers these `kinds` and the other libraries' that cyops knows. It leaves out the modules
+    that are `done` already, and the subclasses if the user has declined them.
     """
     subclasses = None if subclasses is None else flag("subclasses", subclasses)
-    modules, chosen, all_kinds = modules_of(model), {}, (*kinds, *loaded_classes())
-    left: dict[str, list[str]] = {}  # by the reason
+    reasons: dict[str, str | None] = {}
+    kinds = (*kinds, *loaded_classes())
     for path, module in modules.items():
-        kind, reason = _original_class(module), _foreign_kind(module)
-        if path in linears:
-            is_plain = all([is_dense(weight, DTYPES) for weight in stored_weights(module).values()])
-            reason = None if is_plain else "its weights are not plain float parameters on the CPU"
-        elif isinstance(module, all_kinds):
-            is_done = isinstance(module, Leaf if caller == "convert" else Converted)
-            if is_done or (_is_subclass(module) and subclasses is False):
-                continue
-            is_new = subclasses is None and _own_class(module) not in ORIGINALS
-            reason = _SUBCLASS if is_new and _is_subclass(module) else _unlike_ours(module)
-            # Such a module still gets our class, which takes `lengths`, but it cannot be frozen.
-            if reason != _SUBCLASS and caller == "convert" and isinstance(module, kinds):
-                chosen[path] = module
+        if not isinstance(module, kinds):
+            if reason := _foreign_kind(module):
+                reasons[path] = reason
+        elif not (isinstance(module, done) or (subclasses is False and _is_subclass(module))):
+            is_unasked = subclasses is None and _own_class(module) not in ORIGINALS
+            reasons[path] = (
+                _SUBCLASS if is_unasked and _is_subclass(module) else _unlike_ours(module)
+            )
+    return reasons
+
+
+def _unfit_linear(module: Any) -> str | None:
+    is_plain = all([is_dense(weight, DTYPES) for weight in stored_weights(module).values()])
+    return None if is_plain else "its weights are not plain float parameters on the CPU"
+
+
+def _warn_of_the_rest(
+    caller: str, modules: dict[str, Any], reasons: dict[str, str | None], kinds: tuple[type, ...]
+) -> None:
+    """One warning names the modules that are left, or says that there were none to change."""
+    left: dict[str, list[str]] = {}  # by the reason
+    for path, reason in reasons.items():
         if reason:
+            kind = _original_class(modules[path])
             left.setdefault(reason, []).append(f"{path} ({kind.__module__}.{kind.__qualname__})")
-        elif path in linears or isinstance(module, all_kinds):
-            chosen[path] = module
-    of_interest = (*all_kinds, Leaf) if caller == "convert" else all_kinds
+    of_interest = (*kinds, *loaded_classes(), *[Leaf] * (caller == "convert"))
     if left:
         lines = [f"\n  {', '.join(paths)}: {reason}" for reason, paths in left.items()]
         warn(f"cyops.torch.{caller} leaves these modules to PyTorch:{''.join(lines)}")
-    elif not (chosen or any(isinstance(module, of_interest) for module in modules.values())):
+    elif not (reasons or any(isinstance(module, of_interest) for module in modules.values())):
         names = ", ".join(kind.__name__ for kind in kinds)
         warn(
             f"the model has nothing for cyops.torch.{caller}, which changes torch.nn's {names}, "
             f"transformers' Mamba and Mamba2, and pytorch-crf's CRF"
         )
-    return chosen
 
 
 def convert(model: Model, *, subclasses: bool | None = None, precision: Any = None) -> Model:
@@ -187,8 +190,16 @@ def convert(model: Model, *, subclasses: bool | None = None, precision: Any = No
     GRU(8, 16, cyops=float)
     """
     may_round = permits_rounding(_as_name(precision))
-    modules = _chosen("convert", model, tuple(OURS), subclasses, {}).values()
-    for module, new in [(module, class_for(_own_class(module), False)) for module in modules]:
+    modules, kinds = modules_of(model), tuple(OURS)
+    reasons = _reasons(modules, kinds, Leaf, subclasses)
+    _warn_of_the_rest("convert", modules, reasons, kinds)
+    # A module of torch.nn that overrides a helper still gets our class, which takes `lengths`.
+    chosen = [
+        modules[path]
+        for path, reason in reasons.items()
+        if not reason or (reason != _SUBCLASS and isinstance(modules[path], kinds))
+    ]
+    for module, new in [(module, class_for(_own_class(module), False)) for module in chosen]:
         _set_class(module, new)
     for module in model.modules():
         if precision is not None and isinstance(module, OnKernels):
@@ -299,14 +310,18 @@ def quantize(
         raise ValueError(f"input_dtype must be None or float32, as dtype is, got {input_dtype}")
     formats = {} if dtype == "float32" else {"weight_dtype": dtype, "input_dtype": input_dtype}
     linears = large_linears(model) if flag("linear", linear) else {}
-    chosen = _chosen("quantize", model, _RECURRENT, subclasses, linears)
-    modules = {p: m for p, m in chosen.items() if p in linears or isinstance(m, _RECURRENT)}
+    modules = modules_of(model)
+    reasons = _reasons(modules, _RECURRENT, Converted, subclasses)
+    reasons |= {path: _unfit_linear(module) for path, module in linears.items()}
+    _warn_of_the_rest("quantize", modules, reasons, _RECURRENT)
+    chosen = {path: modules[path] for path, reason in reasons.items() if not reason}
+    frozen = {p: m for p, m in chosen.items() if p in linears or isinstance(m, _RECURRENT)}
     changes = [
         (module, class_for(_original_class(module), True), quantized_layer(module, path, formats))
-        for path, module in modules.items()
+        for path, module in frozen.items()
     ]
-    uses = _float_uses(model, {*modules.values()})
-    for module in [module for path, module in chosen.items() if path not in modules]:
+    uses = _float_uses(model, {*frozen.values()})
+    for module in [module for path, module in chosen.items() if path not in frozen]:
         _set_class(module, class_for(_own_class(module), False))
     for module, new, layer in changes:
         _set_class(module, new)

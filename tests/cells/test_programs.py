@@ -103,7 +103,7 @@ def test_each_function_on_extreme_and_ordinary_numbers(operation, dtype, rng):
     got, info = run.forward(job)[0][0].ravel(), np.finfo(dtype)
     is_plain = np.isfinite(want) & (abs(want) > 4 * info.tiny)
     np.testing.assert_allclose(got[~is_plain], want[~is_plain], rtol=0, atol=8 * info.tiny)
-    bounds = (8 + 2 * spread) * info.eps * abs(want)
+    bounds = (8 + 2 * spread) * info.eps * np.where(is_plain, abs(want), 1)
     assert (abs(got[is_plain] - want[is_plain]) <= bounds[is_plain]).all()
 
 

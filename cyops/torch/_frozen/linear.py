@@ -10,7 +10,15 @@ from .._bridge.private import outside_graphs
 from .._bridge.tensors import adopt_thread_limit, view
 from .._bridge.tracing import are_readable, is_compiling
 from .._recurrent.arguments import checked_input
-from .packed import NOT_PLAIN, Frozen, current, refusal, refuse_graph, run_without_gradients
+from .packed import (
+    NOT_PLAIN,
+    Frozen,
+    check_on_cpu,
+    current,
+    refusal,
+    refuse_graph,
+    run_without_gradients,
+)
 
 # A smaller one is done before the call has reached the kernels, or fills too little of a tile.
 _LEAST_SIDE, _LEAST_WEIGHTS = 64, 256 * 256
@@ -25,8 +33,7 @@ def gains_by_freezing(module: Any) -> bool:
 def _forward(module: "FrozenLinear", x: Any) -> Tensor:
     if not are_readable([x]) or (isinstance(x, Tensor) and x.is_nested):
         raise refusal(NOT_PLAIN)
-    if isinstance(x, Tensor) and not x.is_cpu:
-        raise refusal(f"runs only on the CPU, got input on {x.device}")
+    check_on_cpu(x)
     packed, want_gradients = current(module)
     x, dtype = checked_input(x, packed.dtype), packed.dtype
     if dtype is torch.float32 and torch.is_autocast_enabled("cpu"):

@@ -102,6 +102,11 @@ def refusal(what: str) -> RuntimeError:
     )
 
 
+def check_on_cpu(x: Any) -> None:
+    if isinstance(x, Tensor) and not x.is_cpu:
+        raise refusal(f"runs only on the CPU, got input on {x.device}")
+
+
 def current(module: "Frozen") -> tuple[Packed, bool]:
     """The module's layer, packed anew if a weight changed, and whether weights want gradients."""
     packed, weights = module._cyops_packed, flat_weights(module)

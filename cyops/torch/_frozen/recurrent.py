@@ -17,7 +17,16 @@ from .._recurrent.arguments import checked_data, dropout_of, indices_of, module_
 from .._recurrent.batch import Indices, Options, h_and_c, model_of, x_and_batch
 from .._recurrent.frame import run_module_frame
 from .._recurrent.modules import OnKernels, needs_own_forward
-from .packed import NOT_PLAIN, Frozen, Packed, current, refusal, refuse_graph, run_without_gradients
+from .packed import (
+    NOT_PLAIN,
+    Frozen,
+    Packed,
+    check_on_cpu,
+    current,
+    refusal,
+    refuse_graph,
+    run_without_gradients,
+)
 
 
 def _run(packed: Packed, call: Call) -> Sequence[Tensor]:
@@ -33,9 +42,7 @@ def _run(packed: Packed, call: Call) -> Sequence[Tensor]:
 def _run_generally(
     packed: Packed, want_gradients: bool, options: Options, sequences: Any, hx: Any, lengths: Any
 ) -> Any:
-    x = sequences.data if isinstance(sequences, PackedSequence) else sequences
-    if isinstance(x, Tensor) and not x.is_cpu:
-        raise refusal(f"runs only on the CPU, got input on {x.device}")
+    check_on_cpu(sequences.data if isinstance(sequences, PackedSequence) else sequences)
     data = checked_data(options.mode, sequences, hx, packed.dtype)
     if any([part.dtype != packed.dtype for part in data]):
         got = ", ".join(str(part.dtype) for part in data[1:])
