@@ -16,7 +16,7 @@ def is_uint16(dtype: np.dtype) -> bool:
 
 
 def _float32_bits(x: NDArray[Any]) -> NDArray[np.uint32]:
-    """Return the bits of `x` as float32, flat, ready to be rounded to bfloat16.
+    """Returns the bits of `x` as float32, flat, ready to be rounded to bfloat16.
 
     A value that float32 cannot hold gets the neighbour whose last bit is odd. Rounding that again
     gives the same result as rounding the exact value once.
@@ -31,7 +31,7 @@ def _float32_bits(x: NDArray[Any]) -> NDArray[np.uint32]:
 
 
 def to_bfloat16(x: ArrayLike) -> NDArray[np.uint16]:
-    """Round numbers to bfloat16. NumPy lacks that type, so the result holds its bits.
+    """Rounds numbers to bfloat16. NumPy lacks that type, so the result holds its bits.
 
     Parameters
     ----------
@@ -55,7 +55,7 @@ def to_bfloat16(x: ArrayLike) -> NDArray[np.uint16]:
 
 
 def from_bfloat16(bits: ArrayLike) -> NDArray[np.float32]:
-    """Convert bfloat16 numbers to float32, exactly.
+    """Converts bfloat16 numbers to float32, exactly.
 
     Parameters
     ----------

@@ -17,7 +17,7 @@ from ._threads import get_num_threads
 
 
 class RowConvStream(Stream):
-    """Run `row_conv` on one sequence that arrives in chunks.
+    """Runs `row_conv` on one sequence that arrives in chunks.
 
     The results have the same bits however the sequence is split. A row needs the
     `context - 1 - past` rows after it, so its result comes out that many rows late.
@@ -50,7 +50,7 @@ class RowConvStream(Stream):
         super().__init__(np.empty((0, weight.shape[1]), weight.dtype))  # the last context - 1 rows
 
     def push(self, x: ArrayLike) -> Array:
-        """Take the next chunk of the sequence, and return the results that are now complete.
+        """Takes the next chunk of the sequence, and returns the results that are now complete.
 
         Parameters
         ----------
@@ -71,7 +71,7 @@ class RowConvStream(Stream):
         return self._advance(self._convolve, x, False)
 
     def flush(self) -> Array:
-        """End the sequence. The next push starts a new one.
+        """Ends the sequence. The next push starts a new one.
 
         Returns
         -------

@@ -46,7 +46,7 @@ class Stream:
             raise
 
     def __getstate__(self) -> tuple[dict[str, Any] | None, dict[str, Any]]:
-        """In Python's own form for a class with slots: a subclass's attributes, and the slots."""
+        """A subclass's attributes, and the slots. That is Python's form for a class with slots."""
         slots = {name: getattr(self, name) for name in ("_progress", *self._constants)}
         return getattr(self, "__dict__", None), slots
 

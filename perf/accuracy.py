@@ -76,7 +76,7 @@ def resemblyzer() -> Model:
         return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
     def embeddings(outputs: list) -> np.ndarray:
-        """One for each recording: the mean of its pieces'."""
+        """An embedding for each recording, which is the mean of its pieces' embeddings."""
         last = np.array([y[-1] for y, _ in outputs], np.float64)
         parts = unit(np.maximum(last @ weights["linear.weight"].T + weights["linear.bias"], 0))
         return unit(np.add.reduceat(parts, cyops.LoD([*map(len, pieces)]).offsets[:-1]))
@@ -218,7 +218,7 @@ CONTENDERS = {
 
 
 def measure(model: Model, contender: Contender) -> Measured | None:
-    """In the setting with the least error. None if it cannot run the model."""
+    """Measures a contender in its most exact setting, or gives None if it cannot run the model."""
     want = np.concatenate([model.layers[0](x)[0] for x in model.sequences], dtype=np.float64)
     trials = []
     for parts in zip(*map(contender, model.layers), strict=True):

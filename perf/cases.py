@@ -34,7 +34,7 @@ class Case:
 
     @property
     def tolerance(self) -> float:
-        """On max|got - want| / max|want|."""
+        """The most that max|got - want| / max|want| may be."""
         return 1e-4
 
     def flops(self) -> int:
@@ -217,7 +217,7 @@ class CRF(Case):
         return self.noise(0, self.batch, self.steps, self.tags, bound=3)
 
     def scores(self) -> Arrays:
-        """By the names of pytorch-crf's parameters."""
+        """The CRF's scores, under the names of pytorch-crf's parameters."""
         start, end = self.noise(1, 2, self.tags)
         transitions = self.noise(2, self.tags, self.tags)
         return {"start_transitions": start, "end_transitions": end, "transitions": transitions}
@@ -255,7 +255,7 @@ class LinearScan(Scan):
 
 @dataclass(frozen=True)
 class SelectiveScan(Scan):
-    """With softplus. A gradient's row times the forward pass too."""
+    """Mamba's scan, with softplus. The time of its gradient includes the forward pass."""
 
     orders: int = 16
 

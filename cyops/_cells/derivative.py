@@ -21,7 +21,7 @@ _Users = frozenset[int] | None
 
 
 class Derivative(NamedTuple):
-    """Its nodes start with those of the forward step."""
+    """A backward step. Its list of nodes starts with those of the forward step."""
 
     nodes: list[Node]
     # The gradients of states, and each sequence's sums of those of constants.
@@ -59,7 +59,7 @@ def varied_nodes(program: Program, needed: Collection[int]) -> set[int]:
 
 
 def _total(builder: Builder, width: int, parts: Sequence[tuple[int, Value]]) -> Value:
-    """The sum of gradients that each cover some columns, from the one that is paired with it."""
+    """Adds up the terms of a gradient. Each comes with the first of the columns that it covers."""
     whole = [part for _, part in parts if part.width == width]
     parts = [(start, part) for start, part in parts if part.width < width]
     edges = {0, width, *[edge for start, part in parts for edge in (start, start + part.width)]}
@@ -192,7 +192,10 @@ class _Pass:
 def differentiate(
     program: Program, needed: Collection[int], upstream: Sequence[bool]
 ) -> Derivative:
-    """For the `needed` arrays. `upstream` says which final states and outputs have a gradient."""
+    """Makes the backward step that gives the gradients of the `needed` arrays.
+
+    `upstream` says which of the final states and outputs have a gradient.
+    """
     varied, count = varied_nodes(program, needed), len(program.carried)
     given = [state for (state, _), has in zip(program.carried, upstream, strict=False) if has]
     outputs = [index for index, has in enumerate(upstream[count:]) if has]

@@ -97,7 +97,7 @@ SIMPLE_POWERS: dict[float, Callable[[Value], Value]] = {
 
 
 def lerp(start: Value, end: Value, weight: Value) -> Value:
-    """From the nearer end, so that weights of 0 and 1 give the ends exactly."""
+    """Interpolates from the nearer end, so that weights of 0 and 1 give the ends exactly."""
     is_near = weight.apply("abs").apply("less", 0.5)
     nearer, rest = where(is_near, start, end), where(is_near, weight, weight - 1)
     return rest.apply("multiply_add", end - start, nearer)
@@ -123,6 +123,6 @@ def log_softmax(x: Value) -> Value:
 
 
 def normalised(x: Value, epsilon: Operand) -> Value:
-    """Each row with a mean of 0 and a variance of 1."""
+    """Shifts and scales each row to a mean of 0 and a variance of 1."""
     centred = x - mean(x)
     return centred * rsqrt(mean(centred * centred) + epsilon)

@@ -40,7 +40,7 @@ def _index(table: list[Any], key: Hashable) -> int:
 def _stages(
     step: Derivative, tape: Mapping[int, Place], roots: Sequence[int]
 ) -> tuple[dict[int, int], set[int]]:
-    """For each node that is used, 0, 1 or 2: whether it is computed early, in the loop or late.
+    """Decides whether each node that is used is computed early (0), in the loop (1) or late (2).
 
     It also gives the nodes that depend on a state, or on a constant with a row for each sequence.
     """
@@ -98,7 +98,10 @@ def _tape(program: Program, needed: frozenset[int]) -> dict[int, Place]:
 
 @lru_cache(maxsize=256)
 def forward_plan(program: Program, needed: frozenset[int]) -> Plan:
-    """It keeps a tape for the gradients of the `needed` arrays. Its outputs are ("output", n)."""
+    """Plans the forward pass, with a tape for the gradients of the `needed` arrays.
+
+    The plan calls the array of the nth output ("output", n).
+    """
     stores = [(node, ("output", index)) for index, node in enumerate(program.outputs)]
     step = Derivative([*program.nodes], [*program.carried], stores, [])
     return _plan(step, _tape(program, needed), True)

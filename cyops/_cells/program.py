@@ -20,7 +20,7 @@ LEAVES = ("state", "input", "row", "shared")
 
 
 class Program:
-    """Immutable, and equal to any other that has the same nodes and results."""
+    """A finished step. It is immutable, and equals any other with the same nodes and results."""
 
     __slots__ = ("_hash", "carried", "nodes", "outputs")
 
@@ -77,7 +77,7 @@ class Value:
         return self.builder.add("slice", stop - start, (self.node,), start)
 
     def fold(self, operation: str) -> "Value":
-        """The "sum" of each row, or its "largest" element, which has no gradient."""
+        """Reduces each row to its "sum", or to its "largest" element, which has no gradient."""
         return self if self.width == 1 else self.builder.add(operation, 1, (self.node,))
 
     def spread(self, width: int) -> "Value":
@@ -98,7 +98,7 @@ Operand = Value | float
 
 
 class Builder:
-    """It gives a node that it has made before, and not a twin."""
+    """Collects the nodes of a program. A node that is added twice is kept only once."""
 
     def __init__(self, nodes: Sequence[Node] = ()) -> None:
         self.numbers = {node: number for number, node in enumerate(nodes)}  # in order

@@ -41,14 +41,14 @@ class _Instruction(NamedTuple):
     places: list[Place]  # the target, and then the operands
 
     def may_overwrite(self, register: int | None, width: int) -> bool:
-        """Whether its target may be this register of this width, which it reads."""
+        """Whether the instruction may write its result over `register`, one of its operands."""
         is_elementwise = _OPCODES[self.opcode] < _OPCODES["fill"] and self.width == width
         reads = [place for place in self.places if place.register == register]
         return is_elementwise and all(place[2:] == (width, 0) for place in reads)
 
 
 class Routine(NamedTuple):
-    """As the kernel takes it."""
+    """A finished list of instructions, in the form that the kernel `run_cell` takes."""
 
     code: Array  # a row for each instruction
     body: int  # the first instruction of a step; those before it open a tile
@@ -81,7 +81,11 @@ class _Writer:
         return Place(IN_REGISTERS, number, 0 if is_shared and width >= VECTOR else width)
 
     def choose_places(self, order: Sequence[int], homes: Mapping[int, Place]) -> None:
-        """From the last node back, so that the parts of a `cat` can be computed where it lies."""
+        """Gives each node a register, or its home on the tape or in the chunk.
+
+        It goes from the last node back, so that the parts of a `cat` can be computed straight into
+        their columns of its result.
+        """
         wishes = dict(homes)
         for number in reversed(order):
             operation, width, operands, _ = self.nodes[number]
@@ -130,7 +134,10 @@ class _Writer:
             code.append(_Instruction("copy", width, 0, [target, source]))
 
     def carry(self, carried: Sequence[tuple[int, int]]) -> None:
-        """All states change at once, so one that is another's next value is first put aside."""
+        """Writes the end of a step, at which each state takes its next value.
+
+        All states change at once. So a state that is another's next value is first put aside.
+        """
         states, moves = {self.places[state].register for state, _ in carried}, []
         for state, following in carried:
             target, source, width = self.places[state], self.places[following], self.nodes[state][1]
@@ -146,7 +153,7 @@ class _Writer:
             self._compute_in_place(target, source)
 
     def _compute_in_place(self, state: Place, source: Place) -> None:
-        """Spares the copy of a state's next value, if nothing reads the old one after it."""
+        """Computes a state's next value in its own register, if the old one is dead by then."""
         body, copy = self.body, _Instruction("copy", state.stride, 0, [state, source])
         writers = [n for n, item in enumerate(body) if item.places[0].register == source.register]
         is_whole = source == state._replace(offset=source.offset)
@@ -167,7 +174,10 @@ class _Writer:
             ]
 
     def lay_out_registers(self) -> tuple[dict[int, int], int]:
-        """Their offsets, and their total width. Within a step, a dead register is used again."""
+        """Gives each register's offset, and the total width of the registers.
+
+        Within a step, the memory of a register that is no longer read goes to a later one.
+        """
         last_uses = {place.register: n for n, item in enumerate(self.body) for place in item.places}
         lasting = {place.register for item in self.opening for place in item.places}
         offsets: dict[int, int] = {}

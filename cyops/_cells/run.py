@@ -20,7 +20,7 @@ _MOST_CHUNK_STEPS = 1 << 14  # for a plan that has nothing in the chunk's memory
 
 
 class Job(NamedTuple):
-    """The arrays are checked and of one dtype, with any strides and the shapes that nodes have."""
+    """A program and its data. The arrays are checked and of one dtype, but may have any strides."""
 
     program: Program
     arrays: Sequence[Array]
@@ -38,7 +38,7 @@ class Job(NamedTuple):
 
 
 class _Space(NamedTuple):
-    """The tape or the chunk. Each value has its rows together, and starts on a cache line."""
+    """The memory of the tape or the chunk. Each value's rows lie together, from a cache line on."""
 
     memory: Array
     rows: int
@@ -49,7 +49,7 @@ class _Space(NamedTuple):
 
 
 def _space(rows: int, width: int, dtype: np.dtype, memory: Array | None = None) -> _Space:
-    """It ends with room for the kernel to read a vector too far."""
+    """Makes a `_Space`, with spare room at its end, as the kernel may read one vector too far."""
     rows += -rows % VECTOR
     shape = (rows * width + VECTOR,)
     if memory is not None and memory.shape != shape:
@@ -72,9 +72,10 @@ def _packed(kernels: Any, matrix: Array, is_transposed: bool, threads: int) -> A
 def _run(
     job: Job, plan: Plan, schedule: Any, own: dict[Any, Array], tape: _Space, backwards: bool
 ) -> Iterator[tuple[_Space, int, int]]:
-    """After each chunk it yields that, its first row on the tape, and its number of rows.
+    """Runs the plan's routines on one chunk of steps after another.
 
-    `own` has the arrays that take the place of the job's, or come beside them.
+    After each chunk it yields the chunk's memory, its first row on the tape, and its number of
+    rows. `own` has the arrays that take the place of the job's, or come beside them.
     """
     dtype, threads, batch = job.arrays[0].dtype, get_num_threads(), len(job.layout.lengths)
     kernels = KERNELS[dtype]

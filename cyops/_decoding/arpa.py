@@ -36,7 +36,7 @@ class _Parser:
         self.text, self.position = b"", 0
 
     def fill(self) -> bool:
-        """Read more text if all of it has been used, and return whether there is any left.
+        """Reads more text if all of it has been used, and returns whether there is any left.
 
         `self.text` holds whole lines, unless a line is too long.
         """
@@ -59,7 +59,7 @@ class _Parser:
         return bool(self.text)
 
     def next_line(self) -> str | None:
-        """Return the next line, stripped and in lower case, or None at the end of the file."""
+        """Returns the next line, stripped and in lower case, or None at the end of the file."""
         if not self.fill():
             return None
         start, self.position = self.position, self.text.index(b"\n", self.position) + 1

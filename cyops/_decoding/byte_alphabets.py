@@ -23,7 +23,7 @@ _ICEFALL = _alphabet((0x20, *_ASCII), (n for n in count(0x100) if is_normalized(
 
 
 def alphabet_of(tokens: Sequence[str], delimiter: object) -> Alphabet:
-    """Return the alphabet in which the tokens write bytes, or an empty one for ordinary tokens.
+    """Returns the alphabet in which the tokens write bytes, or an empty one for ordinary tokens.
 
     An alphabet is recognised by its characters for 0x80 to 0xBF, as no language has just those.
     """
@@ -38,7 +38,7 @@ def alphabet_of(tokens: Sequence[str], delimiter: object) -> Alphabet:
 
 
 def as_text(data: Iterable[int]) -> str:
-    """Return bytes as a string, with those outside ASCII written as by `surrogateescape`.
+    """Returns bytes as a string, with those outside ASCII written as by `surrogateescape`.
 
     A byte that UTF-8 never uses becomes the replacement character.
     """
@@ -46,7 +46,7 @@ def as_text(data: Iterable[int]) -> str:
 
 
 def translated(token: str, alphabet: Alphabet) -> str:
-    """Return the bytes that a token stands for, as `as_text` writes them.
+    """Returns the bytes that a token stands for, as `as_text` writes them.
 
     SentencePiece's word mark is kept. A token with characters outside the alphabet was added to the
     vocabulary as plain text, so it is returned unchanged.

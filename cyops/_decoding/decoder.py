@@ -114,7 +114,7 @@ def _count(name: str, value: Any) -> int:
 
 
 class CTCDecoder:
-    """Find the likeliest texts for a CTC model's output, by prefix beam search.
+    """Finds the likeliest texts for a CTC model's output, by prefix beam search.
 
     The search reads the output row by row, and keeps the best *prefixes*, which are the texts so
     far. To make a decoder from a model's own vocabulary, use `from_vocab`. A decoder is immutable,
@@ -243,7 +243,7 @@ class CTCDecoder:
 
     @classmethod
     def from_vocab(cls, vocab: Mapping[str, int] | Iterable[str], **options: Any) -> CTCDecoder:
-        """Make a decoder from a vocabulary as a model's makers ship it.
+        """Makes a decoder from a vocabulary as a model's makers ship it.
 
         This works out the blank, the tokens that spell nothing, and how words are marked.
 
@@ -296,7 +296,7 @@ class CTCDecoder:
         hotwords: tuple[str, ...],
         **numbers: Any,
     ) -> tuple[list[bytes], list[str]]:
-        """Set `_scorer`. Return the tokens' spellings, and the hot words that they cannot spell."""
+        """Sets `_scorer`, and returns the tokens' spellings and the hot words they cannot spell."""
         from .._kernels.beam_search import Scorer
 
         texts = split_tokens(tokens, numbers["blank"], word_delimiter)
@@ -322,7 +322,7 @@ class CTCDecoder:
         nbest: int = 1,
         batch_first: bool | None = None,
     ) -> list[list[CTCHypothesis]]:
-        """Find the likeliest texts of each sequence. Sequences run in parallel, without the GIL.
+        """Finds the likeliest texts of each sequence. Sequences run in parallel, without the GIL.
 
         Parameters
         ----------
@@ -358,7 +358,7 @@ class CTCDecoder:
         *,
         batch_first: bool | None = None,
     ) -> list[CTCHypothesis]:
-        """Find the rows of each word of a known text.
+        """Finds the rows of each word of a known text.
 
         The language model and the hot words play no part.
 
@@ -405,13 +405,13 @@ class CTCDecoder:
         return found
 
     def stream(self) -> CTCDecoderStream:
-        """Return a new `CTCDecoderStream`, to decode one sequence that arrives in chunks."""
+        """Returns a new `CTCDecoderStream`, to decode one sequence that arrives in chunks."""
         return CTCDecoderStream(self)
 
     def _checked(
         self, logits: ArrayLike, lod: LoDLike, batch_first: bool | None, *, is_stream: bool = False
     ) -> tuple[Array, LoD, Array]:
-        """Return the logits as a ragged batch, their lod, and their `row_normalisers`."""
+        """Returns the logits as a ragged batch, their lod, and their `row_normalisers`."""
         classes = len(self._config["tokens"])
         logits = clean("logits", logits, compute_dtype(logits=logits))
         shape = logits.shape
@@ -463,7 +463,7 @@ class CTCDecoder:
 
 
 class CTCDecoderStream(Stream):
-    """Decode one sequence that arrives in chunks. `CTCDecoder.stream` makes such a stream.
+    """Decodes one sequence that arrives in chunks. `CTCDecoder.stream` makes such a stream.
 
     The hypotheses and their scores are the same however the sequence is split.
 
@@ -499,7 +499,7 @@ class CTCDecoderStream(Stream):
         super().__init__(Beam())
 
     def push(self, logits: ArrayLike) -> CTCHypothesis:
-        """Take the next chunk of the sequence, and return the best text so far.
+        """Takes the next chunk of the sequence, and returns the best text so far.
 
         Parameters
         ----------
@@ -514,7 +514,7 @@ class CTCDecoderStream(Stream):
         return self._advance(self._search, logits, 1, False)[0]
 
     def flush(self, nbest: int = 1) -> list[CTCHypothesis]:
-        """End the sequence. The next push starts a new one.
+        """Ends the sequence. The next push starts a new one.
 
         Parameters
         ----------

@@ -22,7 +22,7 @@ Phrase = list[list[bytes]]  # the parts of each word
 
 
 def parted(name: str, text: str, spaced: bool) -> bytes:
-    """Return `text` in UTF-8, with marker bytes between its parts.
+    """Returns `text` in UTF-8, with marker bytes between its parts.
 
     Punctuation makes a part only if `spaced`. Otherwise each token is a word, which may be a phone
     like `a:`.
@@ -57,7 +57,7 @@ class HotSpeller:
         self._characters = set("".join(text for texts in tokens for text in texts))
 
     def phrase(self, text: str) -> Phrase | None:
-        """Return the parts of each word, in a letter case that the tokens can spell, or None."""
+        """Returns the parts of each word, in a letter case that the tokens can spell, or None."""
         for cased in (text, text.lower(), text.upper()):
             words = self._words(cased)
             if words and all(self._pieces.of(encoded("hotwords", word)) for word in words):
@@ -65,7 +65,7 @@ class HotSpeller:
         return None
 
     def _parts(self, word: str) -> list[bytes]:
-        """Split a word into its parts. A character that no token holds is spelled byte by byte."""
+        """Splits a word into its parts. A character that no token holds is spelled byte by byte."""
         spelled = "".join(
             own if own in self._characters else own.encode().decode("ascii", "surrogateescape")
             for own in word
@@ -87,7 +87,7 @@ class HotSpeller:
 def automaton(
     phrases: Iterable[Phrase], spaced: bool
 ) -> tuple[list[tuple[int, float, float, bool]], list[tuple[int, bytes, int, float, float]]]:
-    """Return the automaton's states and steps, as `Scorer` takes them.
+    """Returns the automaton's states and steps, as `Scorer` takes them.
 
     Each state stands for the first few parts of a phrase, and each step adds one part.
     """

@@ -78,7 +78,7 @@ class NGramModel:
         return self._ngrams.parts[0]
 
     def score(self, words: str | Iterable[str]) -> float:
-        """Compute the log-probability of a sentence, with `<s>` before it and `</s>` after it.
+        """Computes the log-probability of a sentence, with `<s>` before it and `</s>` after it.
 
         Parameters
         ----------

@@ -23,7 +23,7 @@ def strings(name: str, values: Any) -> tuple[str, ...]:
 
 
 def encoded(name: str, text: str) -> bytes:
-    """Return `text` in UTF-8. It may hold single bytes, written as by `surrogateescape`."""
+    """Returns `text` in UTF-8. It may hold single bytes, written as by `surrogateescape`."""
     if not text.isascii() and re.search("[\ud800-\udc7f\udcf5-\udfff]", text):
         raise ValueError(f"{name} must be valid Unicode, got {text!r}")
     return text.encode(errors="surrogateescape")
@@ -36,7 +36,7 @@ def split_tokens(tokens: Iterable[str], blank: int, delimiter: str | None) -> li
 
 
 def spellings_of(tokens: list[list[str]]) -> list[bytes]:
-    """Return each token from `split_tokens` as bytes, with `WORD_BREAK` where a word ends."""
+    """Returns each token from `split_tokens` as bytes, with `WORD_BREAK` where a word ends."""
     return [WORD_BREAK.join(encoded("tokens", text) for text in texts) for texts in tokens]
 
 
@@ -56,7 +56,7 @@ class Pieces:
         return any(before <= is_first and after <= is_last for before, after in breaks)
 
     def of(self, word: bytes) -> list[bytes] | None:
-        """Return pieces that join to make `word`, preferring long ones, or None if none do."""
+        """Returns pieces that join to make `word`, preferring long ones, or None if none do."""
         next_cut = {len(word): len(word)}
         for start in reversed(range(len(word))):
             for stop in range(min(len(word), start + self._longest), start, -1):
@@ -73,7 +73,7 @@ class Pieces:
 
 
 def warn_if_unsuited(spellings: list[bytes], vocabulary: bytes, spaced: bool) -> None:
-    """Warn if a language model does not suit the tokens. `vocabulary` has a word on each line."""
+    """Warns if a language model does not suit the tokens. `vocabulary` has a word on each line."""
     pieces, lines = Pieces(spellings), vocabulary.splitlines()
     sample = [word.decode() for word in lines[:: len(lines) // _SAMPLE + 1]]
     sample = [word for word in sample if word.lower() not in ("<s>", "</s>", "<unk>")]

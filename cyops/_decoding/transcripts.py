@@ -63,7 +63,7 @@ class Transcriber:
         return labels
 
     def _word(self, name: str, word: str) -> list[int]:
-        """Return the labels that spell a word.
+        """Returns the labels that spell a word.
 
         The word is tried as it is, then in other letter cases and Unicode normal forms, and at last
         letter by letter.
@@ -81,7 +81,7 @@ class Transcriber:
     def paths(
         self, logits: Array, lod: LoD, normalisers: Array, texts: list[Transcript]
     ) -> Iterator[tuple[float, Indices, Indices, Indices, Array]]:
-        """Yield each sequence's score, and its labels with their starts, stops and confidences.
+        """Yields each sequence's score, and its labels with their starts, stops and confidences.
 
         To make the outer delimiters optional, each sequence gets extra rows at both ends, in which
         a delimiter and the blank cost nothing. Delimiters that the path leaves in the extra rows

@@ -36,12 +36,12 @@ _TRANSLATIONS: dict[str, tuple[Callable[[str], Any], Callable[[str], str]]] = {
 
 
 def is_special(token: str) -> bool:
-    """Return whether a token is a name, like <unk> or [SEP], rather than text."""
+    """Returns whether a token is a name, like <unk> or [SEP], rather than text."""
     return bool(_NAME.fullmatch(token)) and not _BYTE_PIECE.match(token)
 
 
 def checked_tokens(name: str, tokens: Any) -> tuple[str, ...]:
-    """Return the tokens as a tuple. Refuse a collection that may not be in the classes' order."""
+    """Returns the tokens as a tuple. Refuses a collection that may not be in the classes' order."""
     advice = "pass the dict itself to CTCDecoder.from_vocab, or sorted(tokens, key=tokens.get)"
     if isinstance(tokens, (Mapping, set, frozenset)):
         raise TypeError(
@@ -59,7 +59,7 @@ def checked_tokens(name: str, tokens: Any) -> tuple[str, ...]:
 
 
 def _listed(vocab: Any) -> list[str | None]:
-    """Return the token of each class, with None for a class that a dict skips."""
+    """Returns the token of each class, with None for a class that a dict skips."""
     if isinstance(vocab, str) or hasattr(vocab, "__fspath__"):
         raise TypeError(f"vocab must be a dict or a list, as from json.load, got {str(vocab)!r}")
     if not isinstance(vocab, Mapping):
@@ -120,7 +120,7 @@ def _possible_marks(tokens: Sequence[str]) -> list[str]:
 
 
 def _spelled(token: str, delimiter: str | None) -> str:
-    """Return the byte that a piece like <0xC3> stands for, or any other token unchanged."""
+    """Returns the byte that a piece like <0xC3> stands for, or any other token unchanged."""
     if piece := _BYTE_PIECE.fullmatch(token):
         if delimiter is None:
             raise ValueError("word_delimiter must be given: a byte piece cannot be a word")
@@ -130,7 +130,7 @@ def _spelled(token: str, delimiter: str | None) -> str:
 
 
 def read_vocab(vocab: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Work out the keyword arguments of `CTCDecoder` from a vocabulary and the user's options."""
+    """Works out the keyword arguments of `CTCDecoder` from a vocabulary and the user's options."""
     listed = _listed(vocab)
     tokens = [token or "" for token in listed]
     if alphabet := alphabet_of(tokens, options.get("word_delimiter")):
@@ -166,7 +166,7 @@ def read_vocab(vocab: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 def warn_if_misread(
     tokens: Sequence[str], blank: int, delimiter: str | None, needs_words: bool
 ) -> None:
-    """Warn if the tokens show signs that the constructor's defaults do not suit them."""
+    """Warns if the tokens show signs that the constructor's defaults do not suit them."""
     cure = "or use CTCDecoder.from_vocab"
     first, blanks = tokens[0], _possible_blanks(tokens) or [len(tokens) - 1] * (tokens[-1] == "_")
     if blank == 0 and blanks and blanks[0] != 0:

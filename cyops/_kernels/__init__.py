@@ -55,9 +55,10 @@ KERNELS: dict[np.dtype, "Kernels"] = {np.dtype(np.float32): FLOAT32, np.dtype(np
 
 
 def kernels_for(dtype: np.dtype, width: int) -> "Kernels":
-    """For work along rows of `width` reals, which must not depend on the batch.
+    """Chooses the kernels for work along rows of `width` reals.
 
-    Rows that fill at most half of an AVX-512 vector are quicker in AVX2's.
+    Rows that fill at most half of an AVX-512 vector are quicker in AVX2's. The width must not
+    depend on the batch, or a sequence's bits would too.
     """
     if width * dtype.itemsize <= _HALF_VECTOR:
         return _load(_HALVED_ISA.get(ISA, ISA), dtype.itemsize)

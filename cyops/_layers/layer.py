@@ -117,8 +117,8 @@ class RecurrentLayer(BaseLayer):
         dtype : {"int8", "int16"}
             The type of the products. int8 is smaller and faster, and int16 is more exact.
         input_dtype : {"int8", "int16", "float32"}, optional
-            The type of the product with the first layer's input. Raw features can span many
-            decades, so the default is one step wider than `dtype`: "int16" for "int8", and
+            The type of the product with the first layer's input. Raw features can differ hugely
+            in size, so the default is one step wider than `dtype`: "int16" for "int8", and
             "float32" for "int16".
 
         Returns

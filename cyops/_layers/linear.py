@@ -106,7 +106,7 @@ class Linear(DenseLayer):
         Parameters
         ----------
         dtype : {"int8", "int16"}
-            The type of the product. Choose "int16" if the input's features span many decades.
+            The type of the product. Choose "int16" if the input's features differ hugely in size.
 
         Returns
         -------

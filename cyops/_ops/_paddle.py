@@ -16,7 +16,7 @@ def activation(name: str, value: Any) -> Activation:
 
 
 def check_hints(**hints: Any) -> None:
-    """Check Paddle's choices of kernel. They never change a result, so they are not used."""
+    """Checks Paddle's choices of kernel. They never change a result, so they are not used."""
     for name, value in hints.items():
         if value is not None:
             flag(name, value)
@@ -45,7 +45,7 @@ def fused_inputs(
 
 
 def bias_row(bias: Array, widths: tuple[int, ...], meaning: str) -> Array:
-    """Check that a bias is flat or (1, width), as in Paddle, and return it flat."""
+    """Checks that a bias is flat or (1, width), as in Paddle, and returns it flat."""
     if bias.shape[:-1] not in ((), (1,)) or bias.size not in widths:
         shapes = " or ".join(str((1, width)) for width in widths)
         raise ValueError(f"bias must have shape {shapes}, {meaning}, got {bias.shape}")
@@ -53,6 +53,6 @@ def bias_row(bias: Array, widths: tuple[int, ...], meaning: str) -> Array:
 
 
 def initial_state(name: str, value: ArrayLike | None, layout: Layout, weight_h: Array) -> Array:
-    """Return a new state of (1, sequences, hidden), which the stack may update in place."""
+    """Returns a new state of (1, sequences, hidden), which the stack may update in place."""
     shape = (len(layout.lengths), len(weight_h))
     return new_state(name, value, weight_h.dtype, shape, "(sequences, hidden)")[None]

@@ -54,7 +54,7 @@ class Chains(NamedTuple):
         return loss
 
     def loss_and_grad(self, path: Indices, scales: Array | None = None) -> tuple[Array, Any]:
-        """Return the losses and the gradients of their sum, weighted by any `scales`."""
+        """Returns the losses and the gradients of their sum, weighted by any `scales`."""
         kernels, loss, *batch = self._start()
         tags = self.emissions.shape[-1]
         grad = new_rows(self.emissions.shape, loss.dtype, self.layout.has_padding)
@@ -78,7 +78,7 @@ class Chains(NamedTuple):
         return path, score
 
     def _start(self) -> tuple[Any, ...]:
-        """Return the kernels, a zero for each sequence, and every kernel's first two arguments."""
+        """Returns the kernels, a zero for each sequence, and every kernel's first two arguments."""
         kernels = kernels_for(self.emissions.dtype, self.emissions.shape[-1])
         results = np.zeros(len(self.layout.lengths), self.emissions.dtype)
         return kernels, results, kernels.Schedule(self.layout), (self.emissions, *self.shared)
@@ -131,7 +131,7 @@ def crf_loss(
     end: ArrayLike | None = None,
     batch_first: bool = False,
 ) -> Array:
-    """Compute the negative log-likelihood of each sequence's tags under a linear-chain CRF.
+    """Computes the negative log-likelihood of each sequence's tags under a linear-chain CRF.
 
     A path gives one tag to each row. The score of a path `y` is::
 
@@ -196,7 +196,7 @@ def crf_loss_and_grad(
     end: ArrayLike | None = None,
     batch_first: bool = False,
 ) -> tuple[Array, CRFGradients]:
-    """Compute `crf_loss`, and the gradients of its sum over the sequences.
+    """Computes `crf_loss`, and the gradients of its sum over the sequences.
 
     Parameters
     ----------
@@ -240,7 +240,7 @@ def crf_marginals(
     end: ArrayLike | None = None,
     batch_first: bool = False,
 ) -> tuple[Array, Array]:
-    """Compute the probability of each tag in each row under a linear-chain CRF.
+    """Computes the probability of each tag in each row under a linear-chain CRF.
 
     If the scores are the log-probabilities of a hidden Markov model, the marginals are its
     posteriors, and log Z is its log-likelihood.
@@ -282,7 +282,7 @@ def crf_decode(
     end: ArrayLike | None = None,
     batch_first: bool = False,
 ) -> tuple[Indices, Array]:
-    """Find each sequence's best path under a linear-chain CRF, by the Viterbi algorithm.
+    """Finds each sequence's best path under a linear-chain CRF, by the Viterbi algorithm.
 
     Parameters
     ----------

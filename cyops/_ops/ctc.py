@@ -53,7 +53,7 @@ class CTCAlignment(NamedTuple):
 
 
 def row_normalisers(logits: Array) -> Array:
-    """Return each row's log-sum-exp as two terms, (rows, 2): the largest logit, and the rest.
+    """Returns each row's log-sum-exp as two terms, (rows, 2): the largest logit, and the rest.
 
     The second term is NaN for a row with NaN, `+inf` or only `-inf`.
     """
@@ -129,7 +129,7 @@ def ctc_loss(
     zero_infinity: bool = False,
     batch_first: bool | None = None,
 ) -> Array:
-    """Compute the CTC loss of each sequence.
+    """Computes the CTC loss of each sequence.
 
     The loss is minus the natural logarithm of the probability of the sequence's labels, which is
     summed over all the ways of aligning them with its rows.
@@ -196,7 +196,7 @@ def ctc_loss_and_grad(
     zero_infinity: bool = False,
     batch_first: bool | None = None,
 ) -> tuple[Array, Array]:
-    """Compute `ctc_loss`, and the gradient of its sum over the sequences.
+    """Computes `ctc_loss`, and the gradient of its sum over the sequences.
 
     Parameters
     ----------
@@ -242,7 +242,7 @@ def ctc_align(
     blank: int = 0,
     batch_first: bool | None = None,
 ) -> CTCAlignment:
-    """Find the rows of each label on the likeliest path that gives a sequence's labels.
+    """Finds the rows of each label on the likeliest path that gives a sequence's labels.
 
     This is also called forced alignment. The search is exact. To align words rather than labels,
     use `CTCDecoder.align`.
@@ -288,7 +288,7 @@ def ctc_align(
 def aligned(
     logits: Array, lod: LoD, labels: Indices, label_lod: LoD, blank: int, normalisers: Array
 ) -> CTCAlignment:
-    """Do the work of `ctc_align` on checked arguments. The floating results are float64."""
+    """Does the work of `ctc_align` on checked arguments. The floating results are float64."""
     start, stop = np.empty_like(labels), np.empty_like(labels)
     confidence, log_prob = np.empty(len(labels)), np.empty(len(lod))
     FLOAT64.ctc_align(
@@ -310,7 +310,7 @@ def aligned(
 def ctc_greedy_decode(
     logits: ArrayLike, lod: LoDLike = None, *, blank: int = 0, batch_first: bool | None = None
 ) -> tuple[Indices, LoD]:
-    """Take the likeliest class of each row, merge repeats, and then drop the blanks.
+    """Takes the likeliest class of each row, merges repeats, and then drops the blanks.
 
     Parameters
     ----------

@@ -30,7 +30,7 @@ def warn_of_probabilities(name: str, rows: Array) -> None:
 
 
 def ragged_logits(logits: ArrayLike, lod: LoDLike, batch_first: bool | None) -> tuple[Array, LoD]:
-    """Return the logits as (rows, classes), without any padding, and the sequences' lengths."""
+    """Returns the logits as (rows, classes), without any padding, and the sequences' lengths."""
     dtype, array = compute_dtype(logits=logits), real_array("logits", logits)
     batch_first = None if batch_first is None else flag("batch_first", batch_first)
     if array.ndim == 3 and batch_first is not None:

@@ -56,7 +56,7 @@ def _formula(origin_mode: bool, is_reverse: bool, candidate: str, gate: str) -> 
 
 
 def _blocks(weight_h: Array) -> list[Array]:
-    """Return views of the two matrices that lie one after the other in Paddle's `weight_h`.
+    """Returns views of the two matrices that lie one after the other in Paddle's `weight_h`.
 
     The first, (H, 2H), is for the gates, and the second, (H, H), is for the candidate.
     """
@@ -94,7 +94,7 @@ def fusion_gru(
     use_seq: bool | None = None,
     use_mkldnn: bool | None = None,
 ) -> Array:
-    """Run a GRU over a ragged batch, with weights in Paddle's layout.
+    """Runs a GRU over a ragged batch, with weights in Paddle's layout.
 
     With a hidden size of H, each row computes::
 
@@ -166,7 +166,7 @@ def fusion_gru_grad(
     use_seq: bool | None = None,
     use_mkldnn: bool | None = None,
 ) -> FusionGRUGradients:
-    """Compute the gradients of the inputs of `fusion_gru`. This runs the forward pass again.
+    """Computes the gradients of the inputs of `fusion_gru`. This runs the forward pass again.
 
     Parameters
     ----------

@@ -98,7 +98,7 @@ def fusion_lstm(
     use_seq: bool | None = None,
     use_mkldnn: bool | None = None,
 ) -> tuple[Array, Array]:
-    """Run an LSTM over a ragged batch, with weights in Paddle's layout.
+    """Runs an LSTM over a ragged batch, with weights in Paddle's layout.
 
     With a hidden size of H, and peepholes `pi`, `pf` and `po`, each row computes::
 
@@ -174,7 +174,7 @@ def fusion_lstm_grad(
     use_seq: bool | None = None,
     use_mkldnn: bool | None = None,
 ) -> FusionLSTMGradients:
-    """Compute the gradients of the inputs of `fusion_lstm`. This runs the forward pass again.
+    """Computes the gradients of the inputs of `fusion_lstm`. This runs the forward pass again.
 
     Parameters
     ----------

@@ -28,7 +28,7 @@ _FLOAT16 = np.dtype(np.float16)
 
 
 def _result_dtype(bfloat16: bool, **values: Any) -> np.dtype:
-    """Return the 16-bit type that all the floating inputs share, or else float32 or float64."""
+    """Returns the 16-bit type that all the floating inputs share, or else float32 or float64."""
     dtypes = []
     for name, value in values.items():
         dtype = real_array(name, value).dtype.newbyteorder("=")
@@ -93,7 +93,7 @@ def _run(x: Array, y: Array | None, axis: int, out: Array | None) -> Array:
 def log_softmax(
     x: ArrayLike, axis: int = -1, *, bfloat16: bool = False, out: Array | None = None
 ) -> Array:
-    """Compute `x - log(sum(exp(x), axis))`, without overflow.
+    """Computes `x - log(sum(exp(x), axis))`, without overflow.
 
     Parameters
     ----------
@@ -143,7 +143,7 @@ def log_softmax_grad(
     bfloat16: bool = False,
     out: Array | None = None,
 ) -> Array:
-    """Compute the gradient of the input of `log_softmax`.
+    """Computes the gradient of the input of `log_softmax`.
 
     The gradient is `grad_out - exp(y) * sum(grad_out, axis)`.
 

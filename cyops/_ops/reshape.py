@@ -51,7 +51,7 @@ def _array(name: str, value: ArrayLike, inplace: bool) -> Array:
 
 
 def reshape(x: ArrayLike, shape: ArrayLike, *, inplace: bool = False) -> Array:
-    """Give an array a new shape, by Paddle's rules.
+    """Gives an array a new shape, by Paddle's rules.
 
     Parameters
     ----------
@@ -79,7 +79,7 @@ def reshape(x: ArrayLike, shape: ArrayLike, *, inplace: bool = False) -> Array:
 
 
 def reshape_grad(grad_out: ArrayLike, x_shape: ArrayLike, *, inplace: bool = False) -> Array:
-    """Compute the gradient of the input of `reshape`, which is `grad_out` in the input's shape.
+    """Computes the gradient of the input of `reshape`, which is `grad_out` in the input's shape.
 
     Parameters
     ----------

@@ -105,7 +105,7 @@ class _Network:
         return np.ascontiguousarray(array.swapaxes(-3, -2)) if self.batch_first else array
 
     def state(self, name: str, value: ArrayLike | None) -> Array:
-        """Return a new state for the stack to update. With one cell, `value` may be 2-D."""
+        """Returns a new state for the stack to update. With one cell, `value` may be 2-D."""
         if value is not None:
             value = clean(name, value, self.dtype)
             value = value[None] if self.state_shape == (1, *value.shape) else value
@@ -133,7 +133,7 @@ def rnn(
     batch_first: bool = False,
     nonlinearity: str = "tanh",
 ) -> tuple[Array, Array, Array]:
-    """Run a stack of Elman cells on sequences of equal length, with MegEngine's weight layout.
+    """Runs a stack of Elman cells on sequences of equal length, with MegEngine's weight layout.
 
     There is a cell for each layer and direction, ordered by layer and then by direction. At each
     step a cell computes::
@@ -204,7 +204,7 @@ def rnn_grad(
     batch_first: bool = False,
     nonlinearity: str = "tanh",
 ) -> RNNGradients:
-    """Compute the gradients of the inputs of `rnn` from those of its results.
+    """Computes the gradients of the inputs of `rnn` from those of its results.
 
     Parameters
     ----------

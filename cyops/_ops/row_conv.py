@@ -67,7 +67,7 @@ def _adds(accumulate: bool, out: object) -> bool:
 
 
 def _check_out(name: str, out: Array, like: Array, **others: ArrayLike | None) -> None:
-    """Check an output array, and that it overlaps none of `others`.
+    """Checks an output array, and that it overlaps none of `others`.
 
     Those must be the caller's own arrays, because a clean copy would hide an overlap.
     """
@@ -77,7 +77,7 @@ def _check_out(name: str, out: Array, like: Array, **others: ArrayLike | None) -
 
 
 def _target(out: Array | None, x: Array, layout: Layout, accumulate: bool) -> Array:
-    """Return the array for a result shaped like `x`.
+    """Returns the array for a result shaped like `x`.
 
     The kernel skips the padding, so that is zeroed here unless the call adds to `out`.
     """
@@ -89,7 +89,7 @@ def _target(out: Array | None, x: Array, layout: Layout, accumulate: bool) -> Ar
 
 
 def _are_ready(x: Any, weight: Any) -> bool:
-    """Return whether the kernel can take both as they are. This is quicker than cleaning them."""
+    """Returns whether the kernel can take both as they are. This is quicker than cleaning them."""
     if type(x) is not np.ndarray or type(weight) is not np.ndarray:
         return False
     dtype = x.dtype
@@ -108,7 +108,7 @@ def row_conv(
     out: Array | None = None,
     accumulate: bool = False,
 ) -> Array:
-    """Convolve each feature with its own filter along each sequence.
+    """Convolves each feature with its own filter along each sequence.
 
     `y[t]` is the sum over `k` of `weight[k] * x[t + k - past]`. Rows outside the sequence count as
     zero. By default each row is thus mixed with the next few rows.
@@ -178,7 +178,7 @@ def row_conv_grad(
     out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
 ) -> RowConvGradients:
-    """Compute the gradients of the input and the weight of `row_conv`.
+    """Computes the gradients of the input and the weight of `row_conv`.
 
     Parameters
     ----------

@@ -103,7 +103,7 @@ def linear_scan(
     reverse: bool = False,
     batch_first: bool = False,
 ) -> tuple[Array, Array]:
-    """Run the recurrence `h = a[t] * h + b[t]` along each sequence.
+    """Runs the recurrence `h = a[t] * h + b[t]` along each sequence.
 
     Parameters
     ----------
@@ -155,7 +155,7 @@ def linear_scan_grad(
     reverse: bool = False,
     batch_first: bool = False,
 ) -> LinearScanGradients:
-    """Compute the gradients of the inputs of `linear_scan` from those of its results.
+    """Computes the gradients of the inputs of `linear_scan` from those of its results.
 
     Parameters
     ----------
@@ -207,7 +207,7 @@ def selective_shapes(u: tuple[int, ...], A: tuple[int, ...], batch: int) -> Shap
 def _selective_inputs(
     arrays: tuple[Any, ...], lod: LoDLike, batch_first: bool, **upstream: Any
 ) -> tuple[Layout, Shapes, SelectiveScanGradients]:
-    """Check `arrays`, which are in the order of the fields of `SelectiveScanGradients`.
+    """Checks `arrays`, which are in the order of the fields of `SelectiveScanGradients`.
 
     That tuple also serves to return the checked inputs, because they have the same names.
     """
@@ -237,7 +237,7 @@ def selective_scan(
     state: ArrayLike | None = None,
     batch_first: bool = False,
 ) -> tuple[Array, Array]:
-    """Run Mamba's recurrence along each sequence.
+    """Runs Mamba's recurrence along each sequence.
 
     Each channel has a state of N numbers, so `h` is `(channels, N)`. Each row computes::
 
@@ -323,7 +323,7 @@ def selective_scan_grad(
     grad_state: ArrayLike | None = None,
     batch_first: bool = False,
 ) -> SelectiveScanGradients:
-    """Compute the gradients of the inputs of `selective_scan` from those of its results.
+    """Computes the gradients of the inputs of `selective_scan` from those of its results.
 
     Parameters
     ----------

@@ -30,7 +30,7 @@ class Watcher:
 
 
 class _Loader:
-    """It stands in for a module's own loader only until the module runs."""
+    """Wraps a module's own loader until the module has run, and then tells the watcher."""
 
     def __init__(self, own: Any, watcher: Watcher) -> None:
         self._own, self._watcher = own, watcher

@@ -120,7 +120,7 @@ def _ragged(call: Call, mask: Any) -> tuple[Chains, Indices]:
 
 
 class _LogLikelihood(Operator):
-    """Its inputs are the scores. It needs no tape: running forward again costs little."""
+    """Each sequence's log-likelihood. It keeps no tape, as running forward again costs little."""
 
     def forward(self, call: Call, training: bool) -> list[Array]:
         chains, rows = _ragged(call, call.indices.mask)

@@ -59,7 +59,7 @@ def _unrolled_ctc(
 
 
 class _RaggedCTC(Operator):
-    """Its input is the logits, and its tape their gradient."""
+    """The CTC loss of ragged logits. Its tape is their gradient, which comes with the loss."""
 
     def forward(self, call: Call, training: bool) -> list[Array]:
         (logits,), options = map(view, call.inputs), call.options._asdict()

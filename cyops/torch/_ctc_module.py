@@ -85,9 +85,10 @@ def _tape_size(call: Call) -> int:
 
 
 class _PaddedCTC(Operator):
-    """Its input is log_probs.
+    """The CTC loss of padded log-probabilities.
 
-    The tape has the kernel's losses, NaN for the sequences left to PyTorch, then its posteriors.
+    The tape has the kernel's losses, with NaN for the sequences that are left to PyTorch, and then
+    the kernel's posteriors.
     """
 
     has_second_derivative = False

@@ -64,7 +64,7 @@ def _convolve_ragged(x: Tensor, lod: Any, weight: Tensor, past: int) -> Tensor:
 
 
 class _RowConv(Operator):
-    """Its inputs are x and weight. It needs no tape."""
+    """The row convolution of x by a weight. It needs no tape."""
 
     def forward(self, call: Call, training: bool) -> list[Array]:
         x, weight = map(view, call.inputs)

@@ -99,7 +99,7 @@ def _keywords(call: Call) -> dict[str, Any]:
 
 
 class _Scan(Operator):
-    """It needs no tape, as the backward pass runs the recurrence again."""
+    """The base of both scans. They need no tape, as the backward pass runs the recurrence again."""
 
     def forward(self, call: Call, training: bool) -> list[Array]:
         y, state = getattr(scan, self.name)(**_keywords(call))

@@ -139,7 +139,7 @@ def linear(case: Linear) -> Iterator[Model]:
 
 @models.register
 def conv1d(case: Conv1d) -> Iterator[Model]:
-    """Also as an image, since ONNX Runtime keeps its blocked layout for two dimensions."""
+    """A 1-D graph and a 2-D one, as ONNX Runtime uses its blocked layout only for the second."""
     x, (weight, bias) = case.padded().transpose(0, 2, 1).copy(), case.weights().values()
     plain = Graph(x)
     constants = map(plain.constant, (weight, bias))

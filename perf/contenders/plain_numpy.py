@@ -243,7 +243,7 @@ def crf(case: CRF, threads: int) -> Iterator[Entry]:
         return {"y": (best + end).max(1)}
 
     def gradients() -> Arrays:
-        """Of the log-likelihood, on rescaled probabilities, which suits these mild scores."""
+        """The log-likelihood's gradients. Rescaled probabilities suffice for these mild scores."""
         forward = [np.exp(normalise(start + emissions[0], 1))]
         for row in emissions[1:]:
             reached = forward[-1] @ weights * np.exp(row)

@@ -47,7 +47,7 @@ def frame(name: str, module: torch.nn.RNNBase, case: Recurrent) -> Entry:
 
 
 def ctc(name: str, module: torch.nn.CTCLoss, case: CTC) -> Entry:
-    """From log-probabilities, whose gradient in PyTorch is that of the logits."""
+    """The loss on log-probabilities. PyTorch gives them the gradient of the logits."""
     log_probs = tensor(case.logits().swapaxes(0, 1).copy()).log_softmax(2).requires_grad_()
     steps, sizes = (torch.full([case.batch], length) for length in (case.steps, case.label_length))
     arguments = log_probs, tensor(case.labels()), steps, sizes

@@ -20,7 +20,7 @@ def some_words(transcripts: Iterable[str], share: float, seed: int = 0) -> set[s
 
 
 def write_closed_model(path: Path, transcripts: Iterable[str], left_out: Collection[str]) -> None:
-    """Of the transcripts' n-grams, but for those with a word that is left out."""
+    """Writes a model of the transcripts' n-grams, without those that have a `left_out` word."""
     sentences = [("<s>", *text.split(), "</s>") for text in transcripts]
     counts = Counter(
         words[start : start + order]

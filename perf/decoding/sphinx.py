@@ -26,7 +26,7 @@ def packed_columns(file: BinaryIO, count: int, widths: list[int]) -> list[NDArra
 
 
 def parents(links: NDArray[Any]) -> NDArray[Any]:
-    """For each record of a level, the one above it, whose link is to its first child."""
+    """The parent of each record of a level. `links` has each parent's first child."""
     return np.searchsorted(links, np.arange(links[-1]), side="right") - 1
 
 

@@ -36,7 +36,7 @@ def make_tagger(units: int) -> SequenceTagger:
 
 
 def texts() -> list[str]:
-    """Of 5 to 35 words."""
+    """32 made-up sentences of 5 to 35 words."""
     rng, letters = np.random.default_rng(0), list(string.ascii_lowercase)
     return [
         " ".join("".join(rng.choice(letters, size)) for size in rng.integers(2, 8, count))

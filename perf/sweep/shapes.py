@@ -121,7 +121,7 @@ def paired(draw: Draw, width: int = 512, size: int = 1, taps: int = 1, steps: in
 
 
 def small(draw: Draw, **most: int) -> Case:
-    """For a call whose peer is a slow loop."""
+    """Draws a small case, for a call whose peer is a slow loop."""
     case: Any = paired(draw, steps=100, **most)
     limit(max(case.lengths) * len(case.lengths) * case.width * max(case.width, case.size) * 2)
     return case

@@ -55,7 +55,7 @@ class Watched(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """It takes a copy, as writes to `value` would not be counted here."""
+        """Sets the data to a copy of `value`, as later writes to `value` would not be counted."""
         if value is not self:  # as in a `to` that changes nothing
             with torch.inference_mode(False):
                 vars(Tensor.__base__)["data"].__set__(self, value.detach().clone())

@@ -203,7 +203,7 @@ def _to(
     device: Any = "cpu",
     non_blocking: bool = False,
 ) -> Any:
-    """It also serves `type_as`, where only the target may be a stand-in."""
+    """Handles `to`, and also `type_as`, in which the input may be an ordinary tensor."""
     for target in targets:
         if isinstance(target, Tensor):
             dtype, device = target.dtype, target.device

@@ -16,7 +16,7 @@ _ACROSS = "across the batch, which mixes sequences"
 
 
 def _features(known: Operands, input: Any, dim: Any = 1) -> Value:
-    """The value of a (batch, features), where `dim` must mean the features."""
+    """The value of a stand-in of (batch, features). `dim` must name the axis of the features."""
     if type(input) is not StandIn:
         raise Unsupported
     if input.ndim != 2 or dim not in (1, -1, (1,), (-1,), [1], [-1]):
@@ -86,7 +86,7 @@ def _narrow(known: Operands, input: Any, dim: int, start: int, length: int) -> S
 
 
 def _reshape(known: Operands, input: Any, *sizes: Any) -> StandIn:
-    """Only to the same shape, or between (batch,) and (batch, 1)."""
+    """Handles a reshape to the same shape, or between (batch,) and (batch, 1)."""
     shape = tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
     x, batch = known.value(input, input.ndim), known.batch
     shapes = [(batch, x.width), (-1, x.width), (batch, -1), *[(batch,), (-1,)] * (x.width == 1)]
@@ -157,7 +157,7 @@ def _spread_about_mean(function: Callable[[Value], Value]) -> Handler:
 
 
 def _root(variance: Value) -> Value:
-    """As in PyTorch, a deviation of 0 has no gradient."""
+    """The square root of a variance. As in PyTorch, its gradient at 0 is zero."""
     is_zero = variance.apply("equal", 0)
     return operations.where(is_zero, 0, operations.where(is_zero, 1, variance).apply("sqrt"))
 
@@ -235,7 +235,11 @@ def _addmm(
 
 
 def _cell(gates: int, advance: Callable[..., Any]) -> Handler:
-    """`advance` takes the gates' sums for x and for h, and then the parts of the state."""
+    """Makes the handler of one of PyTorch's cells.
+
+    `advance` takes the gates' sums for x, those for h, and then the parts of the state. It gives
+    the parts of the next state.
+    """
 
     def handler(
         known: Operands,
@@ -282,7 +286,7 @@ def _gru(of_x: Value, of_h: Value, h: Value) -> list[Value]:
 
 
 def _like(make: Callable[..., Tensor]) -> Handler:
-    """The result is an ordinary tensor, the same at every step."""
+    """Makes the handler of `zeros_like` or its kin. Its result is a constant, not a stand-in."""
     return lambda known, input, *arguments, **options: make(
         input.shape, *arguments, **{"dtype": input.dtype, "device": "cpu"} | options
     )

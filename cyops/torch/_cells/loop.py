@@ -12,7 +12,7 @@ from .nests import leaves, rebuilt, step_results
 
 
 def _chosen(is_on: Tensor, yes: Tensor, no: Tensor) -> Tensor:
-    """`is_on` is (batch,), and the others start with the batch."""
+    """Takes each sequence's part from `yes` or from `no`, by the mask `is_on` of (batch,)."""
     return torch.where(is_on.reshape(-1, *[1] * (yes.ndim - 1)).to(yes.device), yes, no)
 
 
@@ -25,10 +25,11 @@ def _held(is_on: Tensor, new: Any, old: Any) -> Any:
 
 
 class _Filler:
-    """In its padding, a sequence repeats its last step, and an empty one takes the longest's place.
+    """Gives the step harmless inputs and states for the sequences that are in their padding.
 
-    The results are dropped. But a step on anything else might not be finite, and its slope times a
-    gradient of zero would then be NaN.
+    Such a sequence repeats its last step, and an empty one copies the longest sequence. The results
+    are dropped. But a step on anything else might not be finite, and its slope times a gradient of
+    zero would then be NaN.
     """
 
     def __init__(self, lengths: Tensor, state: Any) -> None:
@@ -45,7 +46,7 @@ class _Filler:
         return _chosen(self.lengths > 0, x, x.new_zeros(())).transpose(0, 1)
 
     def next_state(self, is_on: Tensor, state: Any) -> Any:
-        """What the step is given, as a copy that it may change."""
+        """The state to give to the step. It is a copy, so the step may change it."""
         self.state = _held(is_on, state, self.state)
         return rebuilt(self.state, iter([x.clone() for x in leaves("state", self.state).values()]))
 
@@ -53,7 +54,7 @@ class _Filler:
 def run_loop(
     step: Callable[..., Any], state: Any, xs: Any, lengths: Any, reverse: bool, batch_first: bool
 ) -> tuple[Any, Any]:
-    """`lengths` is None or a checked tensor."""
+    """Calls `step` once for each step, as `scan` describes. `lengths` is None or checked."""
     inputs = [x.transpose(0, 1) if batch_first else x for x in leaves("xs", xs).values()]
     steps, axis = inputs[0].shape[0], 1 if batch_first else 0
     if steps == 0:  # only a call can show the form of y

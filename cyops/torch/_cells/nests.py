@@ -10,7 +10,7 @@ Path = tuple[Any, ...]
 
 
 def leaves(name: str, nest: Any, path: Path = ()) -> dict[Path, Tensor]:
-    """Its tensors, by the keys that lead to each. None holds nothing."""
+    """The tensors of a nest, each under the path of keys that leads to it. None is empty."""
     if isinstance(nest, Tensor):
         return {path: nest}
     if not (nest is None or isinstance(nest, (tuple, list, dict))):
@@ -25,7 +25,7 @@ def leaves(name: str, nest: Any, path: Path = ()) -> dict[Path, Tensor]:
 
 
 def rebuilt(nest: Any, tensors: Iterator[Any]) -> Any:
-    """A nest of the same form, with these in the order of `leaves`."""
+    """A nest of the same form that holds `tensors`, which come in the order of `leaves`."""
     if nest is None or isinstance(nest, Tensor):
         return None if nest is None else next(tensors)
     if isinstance(nest, dict):

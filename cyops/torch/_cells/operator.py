@@ -18,7 +18,7 @@ from .loop import run_loop
 
 
 class NoIndices(NamedTuple):
-    """The lengths are among the options, checked and copied."""
+    """A scan has no tensors of indices, as its lengths are checked and copied into `Options`."""
 
 
 class Options(NamedTuple):
@@ -86,8 +86,10 @@ def _standard_step(call: Call, given: dict[int, Tensor]) -> tuple[list[Tensor], 
 
 
 class _Scan(EagerOperator):
-    """Its inputs are the program's arrays: the states, the inputs with their steps first, and the
-    constants. Its results are the final states and the outputs, with the steps first.
+    """Runs a program on the kernels.
+
+    Its inputs are the program's arrays: the states, the inputs with their steps first, and the
+    constants. Its results are the final states, and the outputs with their steps first.
     """
 
     def forward(self, call: Call, training: bool) -> list[Array]:

@@ -37,7 +37,7 @@ def _function_of(step: Any) -> Any:
 
 @lru_cache(maxsize=1024)
 def _verdict(code: Any, program: Any) -> list[bool]:
-    """It becomes true once two traces of that code have given that program and like constants."""
+    """A flag for a step's code and its program, which is set once two traces have agreed."""
     return [False]
 
 
@@ -51,7 +51,7 @@ def _are_alike(first: Trace, second: Trace) -> bool:
 
 
 def _checked_trace(step: Any, make_trace: Callable[[], Trace]) -> Trace:
-    """A program that is new for this step is traced again, to catch counters and hidden state."""
+    """Traces the step, twice if its program is new, so as to catch counters and hidden state."""
     first = make_trace()
     verdict = _verdict(getattr(_function_of(step), "__code__", None), first.program)
     if not verdict[0]:
@@ -94,7 +94,7 @@ def _on_kernels(found: Trace, layout: Layout, reverse: bool, batch_first: bool, 
 
 
 def _kernel_dtype(states: list[Tensor], inputs: list[Tensor]) -> torch.dtype:
-    """Checks that the kernels can hold these. The inputs have their steps first."""
+    """The dtype to compute in, if the kernels can take these tensors. Inputs have steps first."""
     batch, dtypes = inputs[0].shape[1:2], {x.dtype for x in (*states, *inputs)}
     for shape in [*[x.shape for x in states], *[x.shape[1:] for x in inputs]]:
         if len(shape) not in (1, 2) or shape[:1] != batch or 0 in shape[1:]:

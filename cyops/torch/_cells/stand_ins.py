@@ -23,7 +23,7 @@ class Unsupported(Exception):
 
 
 class StandIn(Tensor):
-    """It has a dtype and a shape, (batch,) or (batch, features), but no data."""
+    """A tensor that has a dtype and a shape, (batch,) or (batch, features), but no data."""
 
     value: Value
     axes: int  # as `ndim`, which is slower to read
@@ -33,7 +33,7 @@ class StandIn(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
-        """Only code that the trace cannot follow comes this far, such as TorchScript."""
+        """Refuses code that the trace cannot follow, such as TorchScript."""
         raise RuntimeError(
             f"{function} was given a stand-in that cyops.torch.scan made for tracing. A step must "
             f"not keep its tensors: return them in its state or its y"
@@ -92,7 +92,10 @@ class Operands:
         return self.builder.add("number", 1, (), len(self.numbers) - 1)
 
     def value(self, item: Any, axes: int) -> Value:
-        """Of an operand that broadcasts against stand-ins with that many axes."""
+        """Turns a stand-in, a tensor or a number into a value of the program.
+
+        The item must broadcast against stand-ins that have this many `axes`.
+        """
         if type(item) is StandIn:
             if item.value.builder is not self.builder:
                 raise Unsupported("of a tensor that an earlier call of the step has kept")
@@ -110,7 +113,7 @@ class Operands:
         return self.builder.add(kind, width, (), self._constant(item, kind, shape))
 
     def values(self, items: Sequence[Any]) -> tuple[list[Value], int]:
-        """Of the operands of an operation on each element, with the result's number of axes."""
+        """The values of an elementwise operation's operands, and its result's number of axes."""
         for item in items:
             if type(item) is StandIn:
                 return [self.value(other, item.axes) for other in items], item.axes

@@ -160,7 +160,7 @@ class Trace(NamedTuple):
 
 
 def _result(known: Operands, tensor: Tensor) -> Value:
-    """A result that is no stand-in is the same at every step."""
+    """The value of a tensor that the step returned. One that is no stand-in is a constant."""
     if tensor.ndim not in (1, 2) or len(tensor) != known.batch:
         raise Unsupported(f"returns a tensor of shape {tuple(tensor.shape)}")
     try:
@@ -172,7 +172,7 @@ def _result(known: Operands, tensor: Tensor) -> Value:
 
 
 def _call(step: Callable[..., Any], state: Any, x: Any, known: Operands) -> Any:
-    """Calls the step under the tracer. Whatever it draws is put back."""
+    """Calls the step under the tracer, and resets the random generators if it drew from them."""
     tracer, before = _Tracer(known), RandomState()
     try:
         with tracer:
@@ -196,7 +196,10 @@ def _trace(
     inputs: list[Tensor],
     dtype: torch.dtype,
 ) -> Trace:
-    """`states` and `inputs` are the nests' checked leaves, the inputs with the steps first."""
+    """Calls the step on stand-ins, and collects its program.
+
+    `states` and `inputs` are the checked tensors of `state` and `xs`, with the steps first.
+    """
     steps, batch = inputs[0].shape[:2]
     known, given = Operands(batch, dtype), []
     for kind, tensors, lead in [
@@ -226,7 +229,7 @@ def _trace(
 
 
 def trace(*arguments: Any) -> Trace:
-    """`_trace`, and then a check that no stand-in has outlived it."""
+    """Runs `_trace`, and then checks that the step has kept no stand-in."""
     found = _trace(*arguments)
     if any([item() is not None for item in found.known.made]):
         gc.collect(1)  # as only a new cycle of garbage may hold it

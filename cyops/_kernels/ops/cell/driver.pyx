@@ -30,7 +30,7 @@ cdef inline void seek_rows(CellTile* tile, const CellJob* job, Py_ssize_t first)
 
 
 cdef void seek_step(CellTile* tile, const CellJob* job, Range own, Py_ssize_t step) noexcept nogil:
-    """Makes the tile that step of those of its `own` sequences that have it."""
+    """Points the tile at one step of its `own` sequences, without those that have ended."""
     cdef const Py_ssize_t* before = job.step_rows + (step - job.steps.start)
     cdef Py_ssize_t row
     tile.rows = min(own.stop, before[1] - before[0]) - own.start

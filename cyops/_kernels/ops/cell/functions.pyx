@@ -70,14 +70,14 @@ cdef inline vec log_of_any(vec x) noexcept nogil:
 
 
 cdef inline vec log1p_of_any(vec x) noexcept nogil:
-    """The second term is what rounding 1 + x has lost, times the logarithm's slope."""
+    """log(1 + x), plus what rounding 1 + x has lost times the logarithm's slope."""
     cdef vec total = splat(1) + x
     cdef vec lost = (x - (total - splat(1))) / total
     return log_of_any(total) + if_equal(lost, lost, lost, splat(0))
 
 
 cdef inline vec nearest_whole(vec x) noexcept nogil:
-    """For x >= 0."""
+    """Rounds x, which must not be negative, to a whole number."""
     cdef vec whole_from = splat(2.0 ** (23 if REAL_BITS == 32 else 52))
     return if_less(x, whole_from, (x + whole_from) - whole_from, x)
 

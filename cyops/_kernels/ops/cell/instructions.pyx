@@ -51,7 +51,7 @@ cdef inline Rows rows_at(const CellTile* tile, const CellPlace* place) noexcept 
 cdef inline void each_element(
     Opcode opcode, Rows target, const Rows* operands, Py_ssize_t rows, Py_ssize_t width
 ) noexcept nogil:
-    """It may read a vector beyond an operand's end, for which each space has room."""
+    """Applies an opcode to some rows. It may read a vector too far; each space has room for it."""
     cdef Rows a = operands[0], b = operands[1], c = operands[2]
     cdef Py_ssize_t i, whole = width - width % LANES
     cdef vec result
@@ -73,7 +73,7 @@ cdef inline void each_element(
 cdef inline bint try_opcodes(
     Opcode opcode, int first, Rows target, const Rows* operands, Py_ssize_t rows, Py_ssize_t width
 ) noexcept nogil:
-    """Four opcodes from `first`, each as a constant."""
+    """Runs the opcode if it is among the four from `first`. As a constant, it gets its own loop."""
     if opcode == first:
         each_element(<Opcode>first, target, operands, rows, width)
     elif opcode == first + 1:
@@ -90,7 +90,7 @@ cdef inline bint try_opcodes(
 cdef inline bint run_elements(
     Opcode opcode, Rows target, const Rows* operands, Py_ssize_t rows, Py_ssize_t width
 ) noexcept nogil:
-    """For any opcode before OP_FILL."""
+    """Runs any of the elementwise opcodes, which are those before OP_FILL."""
     return (
         try_opcodes(opcode, 0, target, operands, rows, width)
         or try_opcodes(opcode, 4, target, operands, rows, width)
@@ -108,7 +108,7 @@ cdef inline void fill_row(real* row, Py_ssize_t width, real value) noexcept nogi
 
 
 cdef inline real fold_row(const real* row, Py_ssize_t width, bint sums) noexcept nogil:
-    """Its sum, or its largest element."""
+    """The row's sum, or its largest element."""
     cdef real nothing = 0 if sums else -INFINITY
     cdef vec total = splat(nothing), part
     cdef Py_ssize_t i
@@ -122,7 +122,7 @@ cdef inline void move_rows(
     const CellTile* tile, const UserArray* array, Rows own, Py_ssize_t rows, Py_ssize_t width,
     bint loads,
 ) noexcept nogil:
-    """From or to a user's array."""
+    """Copies the tile's rows from a user's array if it `loads`, and otherwise to that array."""
     cdef Py_ssize_t row, i, gap = array.strides[2]
     cdef Py_ssize_t time_stride = array.strides[0], slot_stride = array.strides[1]
     cdef real* theirs
