@@ -1,4 +1,4 @@
-"""A layer, or a dict of layers and arrays, as one uncompressed .npz. docs/saving.md has the format.
+"""A layer, or a dict of layers and arrays, as one .npz file. docs/file-format.md describes it.
 
 json is imported on first use, to keep `import cyops` quick.
 """
