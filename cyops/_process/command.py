@@ -62,7 +62,8 @@ def _set_first_path(path: str) -> None:
 
 
 def _run(is_module: bool, name: str, main: ModuleType) -> None:
-    path = os.path.join(os.getcwd(), name)
+    # The interpreter makes a script's path absolute, but normalises it only on Windows.
+    path = os.path.abspath(name) if os.name == "nt" else os.path.join(os.getcwd(), name)
     if is_module:
         _run_module(name)
     elif pkgutil.get_importer(path) is not None:  # a folder or a zip file, with a __main__.py

@@ -128,7 +128,7 @@ def test_an_export_has_kerass_own_loop(model, tmp_path, batch):
             import torch
 
             if IS_OLDER_KERAS:  # 3.12 has no such format
-                program = torch.export.export(model, (torch.from_numpy(X),))
+                program = torch.export.export(model, (torch.from_numpy(X),), strict=False)
                 torch.export.save(program, tmp_path / "m.pt2")
             else:
                 signature = [keras.InputSpec("float32", (4, 6, 2))]
