@@ -29,6 +29,8 @@ def python(tmp_path):
             path.parent.mkdir(exist_ok=True)
             path.write_text(textwrap.dedent(code), "utf-8")
         environment = os.environ | {"PYTHONPATH": str(Path(cyops.__file__).parents[1])}
+        # A free-threaded Python gives this warning when it loads the kernels.
+        environment["PYTHONWARNINGS"] = "ignore:The global interpreter lock"
         options = {"cwd": tmp_path, "env": environment, "capture_output": True, "timeout": 600}
         result = subprocess.run([sys.executable, *arguments], text=True, **options)
         return result.returncode, result.stdout, result.stderr
