@@ -153,6 +153,7 @@ def test_same_bits_on_any_threads(lengths, channels, backward):
     )
 
 
+@pytest.mark.slow
 @measures_memory
 @pytest.mark.parametrize(
     "sizes",

@@ -37,6 +37,7 @@ def test_the_workload_reaches_every_kernel():
     assert {name for name in missed if not name.startswith(only_for_pytorch)} == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", sorted({"fork", "spawn"} & {*multiprocessing.get_all_start_methods()})
 )
@@ -269,6 +270,7 @@ def test_container_quotas(tmp_path, membership, files, cpus):
     assert cpu_quota(str(tmp_path), str(tmp_path / "membership")) == cpus
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     "avx2" not in AVAILABLE_ISAS or not shutil.which("qemu-x86_64") or "LD_PRELOAD" in os.environ,
     reason="needs qemu-x86_64, and the AVX kernels without a sanitizer",

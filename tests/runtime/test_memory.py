@@ -12,6 +12,7 @@ from support.memory import measures_growth, measures_memory
 import cyops
 
 
+@pytest.mark.slow
 @every_call
 def test_calls_and_refusals_keep_no_objects(name):
     call, lod = make_call(name, [3, 0, 2]), cyops.LoD([3, 0, 2])
@@ -49,6 +50,7 @@ def test_resident_memory_levels_off(measure, mebibytes):
     assert float(run_python(code).stdout) < mebibytes
 
 
+@pytest.mark.slow
 @measures_memory
 @pytest.mark.parametrize(
     ("options", "outputs"), [("num_layers=3", 1), ("num_layers=2, bidirectional=True", 2)]
