@@ -262,7 +262,8 @@ def trained(layer: Layer, x: np.ndarray, lod: list[int], grad_y: np.ndarray) -> 
     sizes = (layer.config[name] for name in ("input_size", "hidden_size", "num_layers"))
     module = pytorch.loaded(getattr(torch.nn, type(layer).__name__)(*sizes), layer.state_dict())
     rows = torch.from_numpy(x).requires_grad_()
-    with torch.autocast("cpu"):
+    onednn = torch.backends.mkldnn.flags(pytorch.ONEDNN_HAS_BFLOAT16, allow_tf32=None)
+    with torch.autocast("cpu"), onednn:
         outputs = [module(part[:, None])[0][:, 0].float() for part in rows.split(lod)]
     (y := torch.cat(outputs)).backward(torch.from_numpy(grad_y))
     gradients = {name: w.grad for name, w in [("x", rows), *module.named_parameters()]}

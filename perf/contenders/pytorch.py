@@ -15,6 +15,8 @@ from perf.cases import CTC, Arrays, Case, Conv1d, Linear, LogSoftmax, Recurrent,
 from perf.contenders import TOLERANCES, Entry
 
 VERSION = f"PyTorch {torch.__version__}"
+# Without it, an LSTM under autocast raises an error in oneDNN, and PyTorch's own products are slow.
+ONEDNN_HAS_BFLOAT16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
 tensor = torch.from_numpy
 mode = ExitStack()  # keeps inference mode on for a whole case, so no call pays for entering it
 
@@ -53,7 +55,7 @@ def recurrent(case: Recurrent) -> Iterator[Entry]:
     elif not case.reset_before:
         yield module_entry("PyTorch padded", getattr(torch.nn, case.cell), case, packed=False)
         yield module_entry("PyTorch packed", getattr(torch.nn, case.cell), case, packed=True)
-    if case.precision == "autocast":
+    if case.precision == "autocast" and ONEDNN_HAS_BFLOAT16:
         for form in ("padded", "packed"):
             name, kind = f"PyTorch {form} autocast", getattr(torch.nn, case.cell)
             entry = module_entry(name, kind, case, packed=form == "packed", autocast=True)
