@@ -108,14 +108,16 @@ class _Pass:
     def flag(self, state: int) -> Value:
         return self.builder.add("state", 1, (), ("is_used", self.nodes[state][3]))
 
-    def is_used(self, users: _Users) -> Value:
+    def is_used(self, users: _Users, width: int = 1) -> Value:
         if not users:
             return self.builder.literal(users is None)
-        return reduce(partial(self.builder.apply, "maximum"), map(self.flag, sorted(users)))
+        # Spreading costs more than a maximum, so all sets of users share each flag's spread.
+        flags = [self.flag(state).spread(width) for state in sorted(users)]
+        return reduce(partial(self.builder.apply, "maximum"), flags)
 
     def masked(self, value: Value, users: _Users) -> Value:
         self.has_masks |= users is not None
-        return value if users is None else where(self.is_used(users), value, 0)
+        return value if users is None else where(self.is_used(users, value.width), value, 0)
 
     def gather(self, number: int) -> Value:
         """Notes the node's users, and gives its whole gradient. That of a leaf is masked."""
